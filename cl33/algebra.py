@@ -1,0 +1,94 @@
+"""so(3,3) as pure functions, with the metric η = diag(−1, −1, −1, +1, +1, +1).
+
+A bivector is 15 coefficients, one for each plane (i, j) with i < j. The plane e_i ∧ e_j acts on a
+vector by contraction: v ↦ e_i (e_j·v) − e_j (e_i·v).
+"""
+
+import math
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+SIGNATURE = (-1.0, -1.0, -1.0, 1.0, 1.0, 1.0)
+DIM = len(SIGNATURE)
+PLANES = tuple(combinations(range(DIM), 2))
+COEFFICIENTS = len(PLANES)
+
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(9))
+# The largest norm at which the degree-8 remainder is below the type's rounding error.
+_TAYLOR_RADIUS = {torch.float32: 0.6, torch.float64: 0.06}
+
+
+def eta(like: Tensor) -> Tensor:
+    """The diagonal of η, (6,), with the type and device of `like`."""
+    return like.new_tensor(SIGNATURE)
+
+
+def _plane_signs(like: Tensor) -> Tensor:
+    """(15, 6, 6): +1 at (i, j) and −1 at (j, i) for each plane."""
+    signs = torch.zeros(COEFFICIENTS, DIM, DIM)
+    for index, (i, j) in enumerate(PLANES):
+        signs[index, i, j], signs[index, j, i] = 1.0, -1.0
+    return signs.to(like)
+
+
+def generators(like: Tensor) -> Tensor:
+    """The basis of so(3,3), (15, 6, 6). Each G has Gᵀη + ηG = 0."""
+    return _plane_signs(like) * eta(like)
+
+
+def generator(bivector: Tensor) -> Tensor:
+    """(..., 15) → Ω, (..., 6, 6)."""
+    return (bivector @ generators(bivector).flatten(1)).unflatten(-1, (DIM, DIM))
+
+
+def exp(bivector: Tensor) -> Tensor:
+    """(..., 15) → the rotor exp(Ω), (..., 6, 6), in fp32 or wider.
+
+    Scaling and squaring, with the scale chosen for each matrix alone: unlike `torch.matrix_exp`, a
+    rotor does not depend on what else is in the batch, and the backward pass is cheap.
+    """
+    bivector = bivector.to(torch.promote_types(bivector.dtype, torch.float32))
+    # Ω is skew but for signs, so its singular values pair up and |coefficients| bounds the largest.
+    norm = bivector.detach().norm(dim=-1, keepdim=True).nan_to_num(0.0, 0.0)
+    squarings = (norm / _TAYLOR_RADIUS[bivector.dtype]).log2().ceil().clamp(min=0)
+    rotor = _taylor(generator(bivector * torch.exp2(-squarings)))
+    for done in range(int(squarings.max()) if squarings.numel() else 0):
+        rotor = torch.where(squarings[..., None] > done, rotor @ rotor, rotor)
+    return rotor
+
+
+def _taylor(x: Tensor) -> Tensor:
+    """The exponential's series to degree 8 in four products, as a polynomial in x³."""
+    identity = torch.eye(DIM, dtype=x.dtype, device=x.device)
+    square = x @ x
+    cube = square @ x
+
+    def terms(start: int) -> Tensor:
+        low = torch.add(_TAYLOR[start] * identity, x, alpha=_TAYLOR[start + 1])
+        return torch.add(low, square, alpha=_TAYLOR[start + 2])
+
+    return terms(0) + cube @ (terms(3) + cube @ terms(6))
+
+
+def inverse(rotor: Tensor) -> Tensor:
+    """R⁻¹ = ηRᵀη."""
+    signs = eta(rotor)
+    return signs[:, None] * rotor.mT * signs
+
+
+def apply(matrix: Tensor, vector: Tensor) -> Tensor:
+    """(..., 6, 6) on (..., 6)."""
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀηb, keeping the last axis: (..., 1)."""
+    return (a * b) @ eta(a)[:, None]
+
+
+def wedge(a: Tensor, b: Tensor) -> Tensor:
+    """a ∧ b: (..., 6) twice → (..., 15)."""
+    outer = (a[..., :, None] * b[..., None, :]).flatten(-2)
+    return outer @ _plane_signs(a).flatten(1).T

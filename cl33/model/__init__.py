@@ -1,0 +1,1 @@
+"""Our operator-only language model and its probe."""

@@ -1,0 +1,30 @@
+"""The probe: an MLP from one position's record to the token at that same position."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cl33.model.config import ProbeConfig
+
+ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
+
+
+class Probe(nn.Module):
+    def __init__(self, config: ProbeConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.hidden = nn.Linear(config.record_width, config.hidden)
+        self.activation = ACTIVATIONS[config.activation]()
+        self.factor = (
+            nn.Linear(config.hidden, config.rank, bias=False) if config.rank else nn.Identity()
+        )
+        self.output = nn.Linear(config.rank or config.hidden, config.vocab_size)
+
+    def forward(self, captured: Tensor) -> Tensor:
+        return self.head(self.read(captured))
+
+    def read(self, captured: Tensor) -> Tensor:
+        features: Tensor = self.factor(self.activation(self.hidden(captured)))
+        return features
+
+    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
+        return F.linear(features, self.output.weight[vocabulary], self.output.bias[vocabulary])

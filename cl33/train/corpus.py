@@ -1,0 +1,103 @@
+"""Tokenised sources, split by document, and the rows drawn from them."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cl33.bundle.tokenizer import END_OF_TEXT, encode
+from cl33.errors import AuditError
+from cl33.train.recipe import Recipe
+from cl33.train.sources import documents
+
+HELD_OUT_SHARE = 0.10
+TUNING_SHARE = 0.02
+
+Ids = NDArray[np.uint16]
+
+
+@dataclass(frozen=True)
+class Split:
+    """One source as three streams of whole documents, in the order train, tuning, held out."""
+
+    train: Ids
+    tuning: Ids
+    held_out: Ids
+
+
+def split_documents(name: str, texts: list[Ids]) -> Split:
+    """Holds out the shortest tail of documents that has 10 % of the tokens."""
+    if len(texts) < 3:
+        raise AuditError(f"source {name}: needs at least 3 distinct documents, has {len(texts)}")
+    tail_tokens = np.cumsum([len(text) for text in reversed(texts)])
+
+    def start_of_tail(tokens: float) -> int:
+        return len(texts) - 1 - int(np.searchsorted(tail_tokens, tokens))
+
+    held_out = start_of_tail(HELD_OUT_SHARE * tail_tokens[-1])
+    tuning = start_of_tail(sum(map(len, texts[held_out:])) + TUNING_SHARE * tail_tokens[-1])
+    if tuning < 1:
+        raise AuditError(f"source {name}: its last documents leave none to train on; split them")
+    parts = texts[:tuning], texts[tuning:held_out], texts[held_out:]
+    return Split(*(np.concatenate(part) for part in parts))
+
+
+def tokenise(texts: list[str]) -> list[Ids]:
+    from datasets import Dataset
+
+    table = Dataset.from_dict({"text": texts}).map(
+        lambda batch: {"ids": [[*ids, END_OF_TEXT] for ids in encode(batch["text"])]},
+        batched=True,
+        batch_size=64,
+        remove_columns="text",
+        desc="tokenising",
+    )
+    return [row["ids"].astype(np.uint16) for row in table.with_format("numpy")]
+
+
+class Corpus:
+    def __init__(self, splits: dict[str, Split]) -> None:
+        self.splits = splits
+        self.train = np.concatenate([split.train for split in splits.values()])
+        self.tuning = np.concatenate([split.tuning for split in splits.values()])
+
+    @classmethod
+    def build(cls, recipe: Recipe, recipe_folder: Path, packages: Path) -> "Corpus":
+        splits = {}
+        seen: set[str] = set()  # a repeated document could be both trained on and held out
+        for source in recipe.sources:
+            found = dict.fromkeys(documents(source, recipe_folder, packages))
+            texts = [text for text in found if text not in seen]
+            seen.update(texts)
+            splits[source.name] = split_documents(source.name, tokenise(texts) if texts else [])
+        return cls(splits)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.train.tobytes()).hexdigest()
+
+    def token_counts(self, vocab_size: int) -> Tensor:
+        return torch.from_numpy(np.bincount(self.train, minlength=vocab_size))
+
+    def training_rows(self, first: int, count: int, length: int, seed: int) -> Tensor:
+        """Rows `first` to `first + count` of an endless stream that is reshuffled at each epoch."""
+        windows = len(self.train) // length - 1  # one is spare, to shift the cuts each epoch
+        if windows < 1:
+            raise AuditError(f"the sources have too little training text for rows of {length} ids")
+        epochs, places = np.divmod(np.arange(first, first + count), windows)
+        starts = np.empty(count, dtype=np.int64)
+        for epoch in np.unique(epochs):
+            random = np.random.default_rng([seed, length, epoch])
+            order = random.integers(length) + length * random.permutation(windows)
+            starts[epochs == epoch] = order[places[epochs == epoch]]
+        return torch.from_numpy(self.train[starts[:, None] + np.arange(length)].astype(np.int64))
+
+
+def spread_rows(stream: Ids, count: int, length: int) -> Ids:
+    """Up to `count` rows that do not overlap, evenly spaced over the stream."""
+    windows = stream[: len(stream) // length * length].reshape(-1, length)
+    count = min(count, len(windows))
+    return windows[np.arange(count) * len(windows) // max(count, 1)]

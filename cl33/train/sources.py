@@ -1,0 +1,109 @@
+"""From a recipe's source to its documents, in a fixed order."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from urllib.parse import quote
+
+from cl33.bundle.files import read_text
+from cl33.errors import AuditError, first_line
+from cl33.train.recipe import Source
+
+SYNSETS_A_DOCUMENT = 100
+METAMATH_SECTION_CHARACTERS = 12_000
+
+
+def documents(source: Source, recipe_folder: Path, packages: Path) -> list[str]:
+    root = recipe_folder / source.folder if source.folder else _unpacked(source, packages)
+    paths = sorted(path for path in root.glob(source.files) if path.is_file())
+    if not paths:
+        raise AuditError(f"{root}: source {source.name} has no file that matches {source.files}")
+    read = READERS[source.reader]
+    return [text for path in paths for text in read(path) if text.strip()]
+
+
+def _unpacked(source: Source, packages: Path) -> Path:
+    """Downloads a package and unpacks it, once. Nothing in it is installed or run."""
+    package = source.pypi or source.debian or ""
+    root = packages / f"{'pypi' if source.pypi else 'debian'}-{quote(package, safe='')}"
+    if root.is_dir():
+        return root
+    packages.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=packages) as name:
+        scratch = Path(name)
+        if source.pypi:
+            pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
+            _run([*pip, "--", package], scratch, package)
+            with zipfile.ZipFile(next(scratch.glob("*.whl"))) as wheel:
+                wheel.extractall(scratch / "tree")
+        else:
+            _run(["apt-get", "download", "--", package], scratch, package)
+            _run(["dpkg-deb", "-x", str(next(scratch.glob("*.deb"))), "tree"], scratch, package)
+        (scratch / "tree").rename(root)
+    return root
+
+
+def _run(command: list[str], folder: Path, package: str) -> None:
+    cure = "unpack it yourself and give the source a folder"
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise AuditError(f"{package}: {command[0]}: {first_line(error)}; {cure}") from error
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise AuditError(f"{package}: cannot download ({cause}); {cure}")
+
+
+def _text(path: Path) -> Iterable[str]:
+    yield read_text(path)
+
+
+def _wordnet(path: Path) -> Iterable[str]:
+    """A line a synset, "word, word: gloss", without the pointers."""
+    entries = []
+    for line in read_text(path).splitlines():
+        if line.startswith(" "):  # the licence header
+            continue
+        head, _, gloss = line.partition(" | ")
+        fields = head.split()
+        words = fields[4 : 4 + 2 * int(fields[3], 16) : 2]
+        entries.append(f"{', '.join(words).replace('_', ' ')}: {gloss.strip()}\n")
+    for start in range(0, len(entries), SYNSETS_A_DOCUMENT):
+        yield "".join(entries[start : start + SYNSETS_A_DOCUMENT])
+
+
+def _metamath(path: Path) -> Iterable[str]:
+    """A document a section, without proofs or indentation. Huge sections are cut short."""
+    text = re.sub(r"\$=\s.*?\s\$\.", "$.", read_text(path), flags=re.DOTALL)
+    rule = r"(?:####|#\*#\*|=-=-|-\.-\.)"
+    # The first piece is the file's header: a change log and a bibliography.
+    for section in re.split(rf"^\$\(\n(?={rule})", text, flags=re.MULTILINE)[2:]:
+        lines = (" ".join(line.split()) for line in section.splitlines())
+        kept = "\n".join(line for line in lines if line and not re.match(rule, line))
+        yield kept[:METAMATH_SECTION_CHARACTERS]
+
+
+def _r_novels(path: Path) -> Iterable[str]:
+    """A document a chapter, from an R lazy-load database of character vectors."""
+    try:
+        import rdata
+    except ImportError as error:
+        raise AuditError(f'{path}: reading R data needs: pip install ".[corpus]"') from error
+    database = path.read_bytes()
+    for _, (offset, size) in sorted(rdata.read_rds(path.with_suffix(".rdx"))["variables"].items()):
+        serialised = zlib.decompress(database[offset + 4 : offset + size])  # 4 bytes of length
+        lines = rdata.conversion.convert(rdata.parser.parse_data(serialised, extension=".rds"))
+        yield from re.split(r"^(?=chapter [\dIVXL]+\b)", "\n".join(lines), flags=re.I | re.M)
+
+
+READERS: dict[str, Callable[[Path], Iterable[str]]] = {
+    "text": _text,
+    "wordnet": _wordnet,
+    "metamath": _metamath,
+    "r-novels": _r_novels,
+}
