@@ -6,11 +6,15 @@ class AuditError(Exception):
 
 
 class IntegrityError(AuditError):
-    """A file is not what its manifest, or its format, says it is."""
+    """A file is not what its format, or its place in the bundle, says it is."""
+
+
+class ManifestMismatch(AuditError):
+    """A file is missing, or its bytes are not the ones that the manifest lists."""
 
 
 class Unsupported(AuditError):
-    """This model cannot do an optional thing, such as an inner cut."""
+    """This model or this run cannot do an optional thing, such as an inner cut."""
 
 
 def first_line(error: BaseException) -> str:

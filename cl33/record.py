@@ -27,5 +27,5 @@ SHUFFLE_SEED = 0
 
 
 def shuffled_order(length: int) -> Tensor:
-    """The order in which `scan_shuffled` hands out rotors. One for all rows, so batching is moot."""
+    """The order in which `scan_shuffled` hands out rotors. The same for every row."""
     return torch.randperm(length, generator=torch.Generator().manual_seed(SHUFFLE_SEED))

@@ -1,19 +1,28 @@
 """Reading the files that people type, and writing files whole or not at all."""
 
 import os
+import re
+import shutil
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from cl33.errors import AuditError, first_line
 
 MAX_TOML_BYTES = 1 << 20
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Section(BaseModel):
+    """A table of a TOML file. A misspelt key is an error, never a default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
@@ -42,10 +51,20 @@ def validate(schema: type[Schema], data: Any, origin: object) -> Schema:
 
 
 def read_toml(path: Path, schema: type[Schema]) -> Schema:
+    return parse_toml(read_text(path, MAX_TOML_BYTES), schema, path)
+
+
+def parse_toml(text: str, schema: type[Schema], origin: object) -> Schema:
     try:
-        return validate(schema, tomllib.loads(read_text(path, MAX_TOML_BYTES)), path)
-    except tomllib.TOMLDecodeError as error:
-        raise AuditError(f"{path}: not valid TOML: {error}") from error
+        return validate(schema, tomllib.loads(text, parse_float=Decimal), origin)
+    except RecursionError as error:
+        raise AuditError(f"{origin}: nested too deeply") from error
+    except ValueError as error:
+        place = re.search(r"line (\d+)", str(error))
+        lines = text.rstrip().split("\n")[: int(place[1]) if place else None]
+        tables = [line.strip() for line in lines[:-1] if line.lstrip().startswith("[")]
+        where = f"{lines[-1].strip()[:80]!r}" + (f" under {tables[-1]}" if tables else "")
+        raise AuditError(f"{origin}: not valid TOML: {error}: {where}") from error
 
 
 @contextmanager
@@ -58,9 +77,17 @@ def replacing(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise AuditError(f"{path}: cannot write: {first_line(error)}") from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
+        path.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with replacing(path) as scratch:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, scratch)

@@ -1,11 +1,10 @@
 """The shapes of the language model and of the probe. Primitives only, as checkpoints store them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Size = Annotated[int, Field(gt=0, strict=True)]
-Activation = Literal["gelu", "relu", "silu", "tanh"]
 
 
 class LMConfig(BaseModel):
@@ -40,7 +39,7 @@ class ProbeConfig(BaseModel):
     hidden: Size
     vocab_size: Size
     rank: Size | None = None  # factorises the output layer, which is most of a probe's size
-    activation: Activation = "gelu"
+    activation: str = "gelu"
 
 
 # The card fixes the record, context, vocabulary and size. How the size divides is our reading.

@@ -105,6 +105,7 @@ class OperatorLM(nn.Module):
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
         self.config = config
+        self.vocab_size, self.context = config.vocab_size, config.context
         self.emitter = Emitter(config)
         self.readout = Readout(config)
         self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from cl33.bundle.cutting import Ids
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
 from cl33.errors import AuditError
 from cl33.train.recipe import Recipe
@@ -16,8 +16,6 @@ from cl33.train.sources import documents
 
 HELD_OUT_SHARE = 0.10
 TUNING_SHARE = 0.02
-
-Ids = NDArray[np.uint16]
 
 
 @dataclass(frozen=True)
@@ -47,23 +45,14 @@ def split_documents(name: str, texts: list[Ids]) -> Split:
 
 
 def tokenise(texts: list[str]) -> list[Ids]:
-    from datasets import Dataset
-
-    table = Dataset.from_dict({"text": texts}).map(
-        lambda batch: {"ids": [[*ids, END_OF_TEXT] for ids in encode(batch["text"])]},
-        batched=True,
-        batch_size=64,
-        remove_columns="text",
-        desc="tokenising",
-    )
-    return [row["ids"].astype(np.uint16) for row in table.with_format("numpy")]
+    batches = (encode(texts[start : start + 64]) for start in range(0, len(texts), 64))
+    return [np.array([*ids, END_OF_TEXT], np.uint16) for batch in batches for ids in batch]
 
 
 class Corpus:
     def __init__(self, splits: dict[str, Split]) -> None:
         self.splits = splits
         self.train = np.concatenate([split.train for split in splits.values()])
-        self.tuning = np.concatenate([split.tuning for split in splits.values()])
 
     @classmethod
     def build(cls, recipe: Recipe, recipe_folder: Path, packages: Path) -> "Corpus":
@@ -73,7 +62,7 @@ class Corpus:
             found = dict.fromkeys(documents(source, recipe_folder, packages))
             texts = [text for text in found if text not in seen]
             seen.update(texts)
-            splits[source.name] = split_documents(source.name, tokenise(texts) if texts else [])
+            splits[source.name] = split_documents(source.name, tokenise(texts))
         return cls(splits)
 
     def digest(self) -> str:
@@ -94,10 +83,3 @@ class Corpus:
             order = random.integers(length) + length * random.permutation(windows)
             starts[epochs == epoch] = order[places[epochs == epoch]]
         return torch.from_numpy(self.train[starts[:, None] + np.arange(length)].astype(np.int64))
-
-
-def spread_rows(stream: Ids, count: int, length: int) -> Ids:
-    """Up to `count` rows that do not overlap, evenly spaced over the stream."""
-    windows = stream[: len(stream) // length * length].reshape(-1, length)
-    count = min(count, len(windows))
-    return windows[np.arange(count) * len(windows) // max(count, 1)]

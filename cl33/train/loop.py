@@ -28,7 +28,7 @@ def fit(
     steps: int,
     vocab_size: int,
     settings: Optimiser,
-    state_file: Path,
+    state_file: Path | None,
 ) -> float:
     """Trains up to `steps`, from `state_file` if it exists. Returns the seconds of all sittings."""
     steppers = optimisers(model, vocab_size, settings)
@@ -38,7 +38,7 @@ def fit(
         for index, group in enumerate(stepper.param_groups)
     ]
     first, seconds = 0, 0.0
-    if state_file.exists():
+    if state_file and state_file.exists():
         state = torch.load(state_file, map_location="cpu", weights_only=True)
         model.load_state_dict(state["model"])
         for stepper, saved in zip(steppers, state["optimisers"], strict=True):
@@ -48,7 +48,7 @@ def fit(
     name = type(model).__name__
     last_save = time.monotonic()
     model.train()
-    progress = tqdm(range(first, steps), name, steps, initial=first, mininterval=2.0)
+    progress = tqdm(range(first, steps), name, steps, initial=first, mininterval=2.0, delay=2.0)
     for step in progress:
         loss = loss_at(step)
         if not loss.isfinite():
@@ -63,7 +63,7 @@ def fit(
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
         unsaved = time.monotonic() - last_save
-        if unsaved >= SAVE_EVERY_SECONDS or step + 1 == steps:
+        if state_file and (unsaved >= SAVE_EVERY_SECONDS or step + 1 == steps):
             seconds += unsaved
             last_save += unsaved
             state = {

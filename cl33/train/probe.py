@@ -1,4 +1,4 @@
-"""Trains the probe on a frozen model's records of training text."""
+"""Trains a probe on a frozen model's records, for our model or a foreign one."""
 
 from pathlib import Path
 
@@ -6,35 +6,42 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from cl33.bundle.checkpoints import save_checkpoint
+from cl33.bundle.slices import Slice
+from cl33.bundle.subject import Subject
+from cl33.bundle.tree import File, Tree
 from cl33.model.config import ProbeConfig
-from cl33.model.lm import OperatorLM
 from cl33.model.probe import Probe
-from cl33.train.corpus import Corpus
 from cl33.train.loop import fit, step_seed
-from cl33.train.recipe import Recipe
+from cl33.train.recipe import ProbeTraining
 from cl33.train.sampled_softmax import SampledSoftmax
+
+PROBE = "probe.pt"
+CAPTURE_TOKENS = 4096
 
 
 @torch.no_grad()
-def capture(model: OperatorLM, rows: Tensor, device: torch.device) -> Tensor:
+def capture(subject: Subject, rows: Tensor) -> Tensor:
     """(rows, time) ids → (rows × time, record width) in float16, on the CPU."""
-    width = model.emit(rows[:1, :1].to(device)).captured().shape[-1]
+    model, size = subject.model, max(1, CAPTURE_TOKENS // rows.shape[1])
+    width = model.emit(rows[:1, :2].to(subject.device)).captured().shape[-1]
     records = torch.empty(*rows.shape, width, dtype=torch.float16)
-    for start in tqdm(range(0, len(rows), 4), "records", mininterval=2.0):
-        records[start : start + 4] = model.emit(rows[start : start + 4].to(device)).captured()
+    for start in tqdm(range(0, len(rows), size), "records", mininterval=2.0, delay=2.0):
+        batch = rows[start : start + size].to(subject.device)
+        records[start : start + size] = model.emit(batch).captured()
     return records.flatten(0, 1)
 
 
 def train_probe(
-    recipe: Recipe, corpus: Corpus, model: OperatorLM, device: torch.device, state_file: Path
+    subject: Subject, rows: Tensor, settings: ProbeTraining, seed: int, state_file: Path | None
 ) -> tuple[Probe, float]:
-    settings, vocab_size = recipe.probe, recipe.model.vocab_size
-    rows = corpus.training_rows(0, settings.rows, recipe.model.context, recipe.seed)
-    records, tokens = capture(model, rows, device), rows.flatten()
+    """The probe after the last step, and the seconds of training."""
+    device, vocab_size = subject.device, subject.model.vocab_size
+    records, tokens = capture(subject, rows), rows.flatten()
     sample = records[:: max(1, len(records) // 50_000)].float()
     mean, spread = sample.mean(0).to(device), sample.std(0).clamp(min=1e-2).to(device)
 
-    torch.manual_seed(recipe.seed)
+    torch.manual_seed(seed)
     config = ProbeConfig(
         record_width=records.shape[1],
         hidden=settings.hidden,
@@ -42,18 +49,40 @@ def train_probe(
         vocab_size=vocab_size,
     )
     probe = Probe(config).to(device)
-    loss = SampledSoftmax(corpus.token_counts(vocab_size), settings.negatives)
+    loss = SampledSoftmax(tokens.bincount(minlength=vocab_size), settings.negatives)
 
     def loss_at(step: int) -> Tensor:
-        seed = step_seed(recipe.seed, step)
-        random = torch.Generator().manual_seed(seed + 1)
+        draw = step_seed(seed, step)
+        random = torch.Generator().manual_seed(draw + 1)
         chosen = torch.randint(len(records), (settings.positions,), generator=random)
         features = probe.read((records[chosen].to(device) - mean) / spread)
         targets = tokens[chosen].to(device)
-        return loss(features, probe.output.weight, probe.output.bias, targets, seed)
+        return loss(features, probe.output.weight, probe.output.bias, targets, draw)
 
-    seconds = fit(probe, loss_at, settings.steps, vocab_size, settings, state_file)
+    with torch.enable_grad():  # a foreign script may have turned gradients off for good
+        seconds = fit(probe, loss_at, settings.steps, vocab_size, settings, state_file)
     with torch.no_grad():  # fold the standardising into the first layer: a probe reads raw records
         probe.hidden.weight /= spread
         probe.hidden.bias -= probe.hidden.weight @ mean
     return probe, seconds
+
+
+def save_probe(
+    path: Path, probe: Probe, steps: int, rows: Tensor, subject: Subject, heldout: Slice
+) -> None:
+    """With its card, which is measured on the weights as stored, and the tokens that it saw."""
+    seen = rows.flatten().bincount(minlength=probe.vocab_size) > 0
+    save_checkpoint(path, probe, probe.config, steps, seen_tokens=seen)
+    stored = File(Tree.as_it_stands(path.parent, [path.name]), path.name)
+    weights = subject.weights
+    reader = Subject.open(weights.source, stored, str(weights.device), weights.settings)
+    decoding = reader.on(heldout).decode()
+    rates = {name: round(decoding.of_source(name).top1, 3) for name in heldout.source_names}
+    card = {
+        "positions": decoding.positions,
+        "top1": round(decoding.top1, 4),
+        "top5": round(decoding.top5, 4),
+        "ce_bits": round(decoding.ce_bits, 4),
+        "per_source_top1": rates,
+    }
+    save_checkpoint(path, probe, probe.config, steps, seen_tokens=seen, card=card)

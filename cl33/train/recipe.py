@@ -3,18 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from cl33.bundle.files import read_toml
+from cl33 import paths
+from cl33.bundle.files import Section, read_toml
 from cl33.bundle.tokenizer import VOCABULARY
 from cl33.model.config import LMConfig, Size
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Source(Section):
@@ -64,15 +61,14 @@ class ProbeTraining(Optimiser):
 
 
 class Slices(Section):
-    """Rows for each source."""
+    """Rows for each source. By default the sources share 12 and 48."""
 
-    frozen: Size = 4
-    heldout: Size = 12
+    frozen: Size | None = None
+    heldout: Size | None = None
 
 
 class Recipe(Section):
     format: Literal[1] = 1
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     sources: Annotated[list[Source], Field(min_length=1)]
     model: LMConfig = LMConfig()
@@ -92,4 +88,8 @@ class Recipe(Section):
 
 
 def read_recipe(path: Path) -> Recipe:
-    return read_toml(path, Recipe)
+    """A folder of text stands for the small recipe, with that folder as its one source."""
+    if not path.is_dir():
+        return read_toml(path, Recipe)
+    sources = [Source(name="text", folder=path.absolute())]
+    return read_toml(paths.RECIPES / "small.toml", Recipe).model_copy(update={"sources": sources})

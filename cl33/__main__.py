@@ -1,0 +1,3 @@
+from cl33.cli import main
+
+main()

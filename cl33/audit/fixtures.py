@@ -1,0 +1,106 @@
+"""What a claim's test may ask for. Each checkpoint and slice is loaded once, by the bundle."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+import pytest
+
+from cl33.audit.cases import Case
+from cl33.audit.report import Passage
+from cl33.audit.state import STATE
+from cl33.audit.verdicts import Expected
+from cl33.bundle.bundle import Bundle
+from cl33.bundle.slices import Slice
+from cl33.errors import AuditError, Unsupported
+
+if TYPE_CHECKING:
+    from cl33.bundle.subject import Subject
+    from cl33.bundle.witnesses import Witness
+    from cl33.measure.decoding import Decoding
+
+EXPECTED = pytest.StashKey[Expected]()
+PASSAGE_TOKENS = 96
+NO_GPU = "no CUDA GPU"
+
+
+@pytest.fixture(scope="session")
+def bundle(pytestconfig: pytest.Config) -> Bundle:
+    return pytestconfig.stash[STATE].bundle
+
+
+@pytest.fixture
+def claim_case(request: pytest.FixtureRequest) -> Case:
+    case: Case = request.param
+    if case.device != "cpu":
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip(NO_GPU)
+    return case
+
+
+@pytest.fixture
+def expected(request: pytest.FixtureRequest, claim_case: Case) -> Expected:
+    request.node.stash[EXPECTED] = checker = Expected(claim_case)
+    return checker
+
+
+@pytest.fixture
+def rows(bundle: Bundle, claim_case: Case) -> Slice:
+    """The entry's slice."""
+    if claim_case.entry.slice is None:
+        raise AuditError(f"rows.{claim_case.key}: {claim_case.entry.claim} needs a slice")
+    return bundle.slice(claim_case.entry.slice)
+
+
+@pytest.fixture
+def subject(pytestconfig: pytest.Config, bundle: Bundle, claim_case: Case) -> "Subject":
+    """The entry's checkpoint on the item's device, looking at the entry's slice."""
+    entry, device = claim_case.entry, claim_case.device
+    if entry.checkpoint is None:
+        raise AuditError(f"rows.{claim_case.key}: {entry.claim} needs a checkpoint")
+    for key, other in bundle.subjects.items():  # items come grouped, so one model is enough
+        if key != (entry.checkpoint, device):
+            other.weights.unload()
+    found = bundle.subject(entry.checkpoint, entry.slice, device)
+    planned = pytestconfig.stash[STATE].planned
+    if entry.slice:
+        found.plan(*planned.pop((entry.checkpoint, entry.slice, device), ()))
+    return found
+
+
+@pytest.fixture
+def decoding(pytestconfig: pytest.Config, subject: "Subject") -> "Decoding":
+    """The probe's reading of the entry's slice. The start of its first row goes into the report."""
+    found = subject.decode()
+    pytestconfig.stash[STATE].passage = Passage(
+        source=next(iter(subject.slice.source_names), subject.slice.name),
+        ids=found.ids[0, :PASSAGE_TOKENS].tolist(),
+        predictions=found.predictions[0, :PASSAGE_TOKENS].tolist(),
+    )
+    return found
+
+
+@pytest.fixture
+def slow_control(pytestconfig: pytest.Config, claim_case: Case) -> None:
+    """Asked for by a control that downloads or trains."""
+    if not pytestconfig.option.slow_controls:
+        raise Unsupported("it downloads or trains; pass --slow-controls")
+
+
+@pytest.fixture(scope="session")
+def hub_subject(bundle: Bundle) -> Callable[[str, str], "Subject"]:
+    """A plain model from the Hub, by its name and a device."""
+    from cl33.bundle.subject import Subject
+
+    return cache(lambda name, device: Subject.open(name, None, device))
+
+
+@pytest.fixture
+def witness(pytestconfig: pytest.Config, subject: "Subject") -> "Witness":
+    """The release's own scripts: run on request, or when we cannot bind the model ourselves."""
+    from cl33.bundle.witnesses import Witness
+
+    state = pytestconfig.stash[STATE]
+    return Witness(subject, state.witness, wanted=pytestconfig.option.witness)

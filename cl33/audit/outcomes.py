@@ -1,0 +1,99 @@
+"""Runs in the process that runs a test: turns each test's end into a row of the report."""
+
+from collections.abc import Generator
+from contextlib import nullcontext
+from typing import Any
+
+import pytest
+
+from cl33.audit.cases import Case
+from cl33.audit.collection import item_case
+from cl33.audit.estimate import announce_duration
+from cl33.audit.facts import gather_facts
+from cl33.audit.fixtures import EXPECTED, NO_GPU
+from cl33.audit.render.words import visible
+from cl33.audit.report import Row
+from cl33.audit.state import STATE
+from cl33.audit.verdicts import Verdicted, unjudged
+from cl33.errors import AuditError, first_line
+
+_LETTERS = {"error": "E", "reported": "r", "inconclusive": "i", "not-replicated": "n"}
+
+
+def _uncaptured(item: pytest.Item) -> Any:
+    """Downloads and long passes show their progress while they run."""
+    capture = item.config.pluginmanager.getplugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture and item_case(item) else nullcontext()
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    with _uncaptured(item):
+        if item_case(item):
+            announce_duration(item.config)
+        yield
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    with _uncaptured(item):
+        yield
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    case = item_case(item)
+    error = call.excinfo.value if call.excinfo else None
+    if case is None or (error is None and call.when != "call"):
+        return report
+    if isinstance(error, pytest.skip.Exception) and error.msg == NO_GPU:
+        report.cl33_no_gpu = True  # type: ignore[attr-defined]
+        return report
+
+    row = _row(item, case, error)
+    vars(report).pop("wasxfail", None)
+    crashed = report.failed and not isinstance(error, AuditError | Verdicted)
+    if row.verdict in ("fail", "error"):
+        report.outcome = "failed"
+        report.longrepr = report.longrepr if crashed else visible(row.detail)
+    elif row.verdict not in ("pass", "reported"):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), 0, visible(f"{row.verdict}: {row.detail}"))
+    # As JSON text: an object that a worker cannot send would make its test vanish.
+    vars(report).update(
+        cl33_row=row.model_dump_json(),
+        cl33_facts=gather_facts(item.config.stash[STATE]).model_dump_json(),
+        cl33_verdict="crash" if crashed else row.verdict,
+    )
+    measured = "" if row.measured is None else repr(row.measured)
+    shown = {"verdict": row.verdict, "measured": measured, "expected": visible(row.expected)}
+    item.user_properties += shown.items()
+    return report
+
+
+def _row(item: pytest.Item, case: Case, error: BaseException | None) -> Row:
+    checked = item.stash[EXPECTED].row if EXPECTED in item.stash else None
+    if checked and (error is None or isinstance(error, Verdicted)):
+        return checked
+    if isinstance(error, AuditError):
+        mark = item.get_closest_marker("claim")
+        return unjudged(case, error, optional=bool(mark and mark.kwargs.get("optional")))
+    if error is None:
+        return case.row("error", detail="the test never called expected.check")
+    return case.row("error", detail=f"{type(error).__name__}: {first_line(error)}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
+    """pytest's own tally uses our verdicts. A shared cause is told once, below the table."""
+    verdict = getattr(report, "cl33_verdict", "pass")
+    if getattr(report, "cl33_no_gpu", False):
+        return "skipped", "", "SKIPPED (no GPU)"
+    if verdict in ("pass", "crash"):
+        return None
+    if verdict == "fail":
+        return "failed", "F", "FAILED"
+    return "errored" if verdict == "error" else verdict, _LETTERS.get(verdict, "u"), verdict.upper()

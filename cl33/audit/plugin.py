@@ -1,0 +1,60 @@
+"""The pytest plugin. It has no entry point, so it is inert wherever it is not named.
+
+Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin"]` in a conftest.
+"""
+
+import os
+
+import pytest
+
+from cl33.audit import collection, fixtures, options, outcomes
+from cl33.audit.baseline import read_baseline
+from cl33.audit.cases import make_cases
+from cl33.audit.recorder import Recorder
+from cl33.audit.render.words import visible
+from cl33.audit.state import STATE, State
+from cl33.errors import AuditError
+
+MARKERS = (
+    "claim(name, cuts=(), optional=False): the test of the ledger entries with this claim. `cuts`"
+    " are those it scores ('of' is the entry's); an optional test may raise Unsupported",
+    "core: Claim 1 on the frozen slice, Claim 2, and the integrity of the files that they need",
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_report_header(config: pytest.Config) -> str:
+    bundle = config.stash[STATE].bundle
+    return f"cl33: bundle {bundle.name}, ledger {bundle.ledger.name}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    if config.option.help:
+        return
+    worker = getattr(config, "workerinput", None)
+    try:
+        bundle = options.open_bundle(config)
+        config.stash[STATE] = state = State(bundle, make_cases(bundle, options.devices(config)))
+        if worker is None:
+            options.check_outputs(config, bundle)
+            path = options.path_option(config, "baseline")
+            baseline = read_baseline(path, bundle.ledger.name) if path else None
+            config.pluginmanager.register(Recorder(config, state, baseline), "cl33-recorder")
+    except AuditError as error:
+        raise pytest.UsageError(visible(str(error))) from error
+    for module in (collection, fixtures, outcomes):
+        config.pluginmanager.register(module)
+
+    # Rows that share a pass go to one worker, and the workers share out the cores.
+    if getattr(config.option, "dist", "no") == "load":
+        config.option.dist = "loadgroup"
+    if worker is not None:
+        config.option.loadgroup = True
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // worker["workercount"])))

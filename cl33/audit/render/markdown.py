@@ -1,0 +1,42 @@
+"""The table for a pull request or a review."""
+
+import re
+
+from cl33.audit.render import words
+from cl33.audit.report import Report
+
+
+def _text(text: str) -> str:
+    """Nothing in it can become markup, a link or a mention."""
+    escaped = re.sub(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", words.visible(text))
+    escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"@|:(?=//)|(?<=www)\.", "\\g<0>&#8203;", escaped)
+
+
+def _table_line(cells: tuple[str, ...]) -> str:
+    return f"| {' | '.join(map(_text, cells))} |"
+
+
+def render_markdown(report: Report) -> str:
+    lines = [
+        f"## Claim audit of {_text(report.bundle.name)}",
+        "",
+        f"**{_text(words.verdict_sentence(report))}** {_text(words.which_weights(report))}",
+        "",
+        *(f"- {_text(line)}" for line in words.tallies(report)),
+    ]
+    for heading, rows in words.sections(report).items():
+        lines += ["", f"### {heading}", "", _table_line(words.COLUMNS)]
+        lines += [
+            "|" + "---|" * len(words.COLUMNS),
+            *(_table_line(words.cells(row)) for row in rows),
+        ]
+    lists = {
+        "Notes": words.explanations(report) + words.remarks(report),
+        "Coverage: not tested": [f"{entry.claim}: {entry.reason}" for entry in report.coverage],
+        "To repeat the run": [report.command],
+    }
+    for heading, items in lists.items():
+        if any(items):
+            lines += ["", f"### {heading}", "", *(f"- {_text(item)}" for item in items)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,51 @@
+"""The table that ends a run, as plain lines."""
+
+from rich.cells import cell_len, set_cell_size
+
+from cl33.audit.baseline import Comparison
+from cl33.audit.render import words
+from cl33.audit.report import Report
+
+
+def report_lines(report: Report) -> list[str]:
+    sections = {
+        heading: [tuple(map(words.visible, words.cells(row))) for row in rows]
+        for heading, rows in words.sections(report).items()
+    }
+    table = [words.COLUMNS, *(cells for rows in sections.values() for cells in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+
+    def aligned(cells: tuple[str, ...]) -> str:
+        return "  ".join(map(set_cell_size, cells, widths)).rstrip()
+
+    lines = [aligned(words.COLUMNS)]
+    for heading, rows in sections.items():
+        lines += ["", heading, *map(aligned, rows)]
+    blocks = [
+        ["Coverage (claims of the paper that no released file can settle)"] * bool(report.coverage)
+        + [f"{entry.claim}: {entry.reason}" for entry in report.coverage],
+        [
+            f"bound {name}: {line}"
+            for name, evidence in report.bindings.items()
+            for line in evidence
+        ],
+        words.explanations(report) + words.remarks(report),
+        [
+            "; ".join(words.tallies(report)),
+            words.which_weights(report),
+            words.verdict_sentence(report),
+        ],
+    ]
+    for block in filter(None, blocks):
+        lines += ["", *map(words.visible, block)]
+    return lines
+
+
+def comparison_lines(comparison: Comparison) -> list[str]:
+    """The regressions themselves are among the report's notes."""
+    lines = [f"changed: {line}" for line in comparison.changes]
+    if comparison.not_compared:
+        lines.append(f"not compared: {', '.join(comparison.not_compared)}")
+    count = len(comparison.regressions)
+    lines.append(f"Baseline: {count} regressions in {comparison.compared} figures compared.")
+    return ["", *map(words.visible, lines)]

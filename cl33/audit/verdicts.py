@@ -1,0 +1,145 @@
+"""The one place where a measured figure meets an expected range."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+from cl33.audit.cases import Case
+from cl33.audit.render.words import figure_text
+from cl33.audit.report import Row, Verdict
+from cl33.bundle.ledger import UNCONDITIONAL
+from cl33.errors import AuditError, IntegrityError, ManifestMismatch, Unsupported
+from cl33.measure.figure import MIN_ROWS, Figure
+
+# On top of a printed figure's rounding: two fp32 kernels on one CPU differ by more than that.
+RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
+ABSOLUTE_SLACK = {"bits": 1e-4}
+# How far a figure may move between two runs, unless its entry says. Others get RELATIVE_DRIFT.
+ABSOLUTE_DRIFT = {"rate": 5e-4, "bits": 1e-3, "logits": 1e-4, "gap": 5e-4, "count": 0.0}
+RELATIVE_DRIFT = 1e-3
+# Decimal bounds are not exact in binary.
+_HAIR = 1e-12
+
+T = TypeVar("T")
+
+
+class Verdicted(Exception):
+    """Ends a test whose row is neither a pass nor merely reported."""
+
+
+class Expected:
+    """The `expected` fixture. A claim's test measures one figure and hands it to `check`."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.entry = case, case.entry
+        self.row: Row | None = None
+
+    @property
+    def of(self) -> str:
+        if self.entry.of is None:
+            raise AuditError(f"rows.{self.case.key}: {self.entry.claim} needs an `of`")
+        return self.entry.of
+
+    def choose(self, options: Mapping[str, T]) -> T:
+        """The option that the entry's `of` names."""
+        if self.of not in options:
+            raise AuditError(f"rows.{self.case.key}: `of` must be one of {', '.join(options)}")
+        return options[self.of]
+
+    def check(self, measured: float, note: str = "") -> None:
+        """`note` says what was found, and is shown if the figure is out of range."""
+        __tracebackhide__ = True
+        if self.row is not None:
+            self.row = None
+            raise AuditError(f"{self.entry.claim}: a test may check only one figure")
+        if not isinstance(measured, Figure):
+            measured = Figure(float(measured), "count" if isinstance(measured, int) else "number")
+        self.row = judge(self.case, measured, note)
+        if self.row.verdict not in ("pass", "reported"):
+            raise Verdicted(self.row.detail)
+
+
+def judge(case: Case, figure: Figure, note: str = "") -> Row:
+    entry, value = case.entry, float(figure)
+    low, high = _accepted(case, figure)
+    limits = {"low": _finite(low), "high": _finite(high), "unit": figure.unit}
+    if not all(map(math.isfinite, (value, *figure.reach))):
+        # No mark excuses this, and with no range there is nothing for it to fail against.
+        failed = entry.bounds and not entry.on_miss
+        detail = f"measured {value}, which is not finite"
+        return case.row("fail" if failed else "error", detail=detail, **limits)
+
+    # Ties count either way for a printed figure. A threshold gets no such benefit.
+    least, most = figure.reach if entry.printed or case.kind == "arithmetic" else (value, value)
+    distance = max(low - most, least - high, 0.0)
+    verdict: Verdict = "pass" if entry.bounds else "reported"
+    detail = ""
+    if distance > _HAIR * abs(value):
+        excused = entry.fail_below is None or value >= entry.fail_below
+        verdict = entry.on_miss if entry.on_miss and excused else "fail"
+        side = "below" if most < low else "above"
+        measured = figure_text(value, figure.unit, case.expected)
+        away = f"{math.ceil(distance):,}" if figure.unit == "count" or distance > 100 else f"{distance:.3g}"
+        detail = f"expected {case.expected}, measured {measured}: {away} {side} the range"
+        detail = (
+            note if entry.claim == "integrity.manifest" else "; ".join(filter(None, (detail, note)))
+        )
+        detail += f" ({entry.reason})" if verdict != "fail" else ""
+    interval = figure.interval()
+    return case.row(
+        verdict,
+        measured=_tidy(value),
+        interval=interval and tuple(_tidy(end, 5) for end in interval),
+        ties=tuple(map(_tidy, figure.reach)) if figure.reach[0] < figure.reach[1] else None,
+        drift=_tidy(_drift(case, figure), 3),
+        detail=detail,
+        caution=_caution(case, figure, interval),
+        **limits,
+    )
+
+
+def unjudged(case: Case, error: AuditError, optional: bool) -> Row:
+    """The row of a test that raised before it had a figure."""
+    claim = case.entry.claim
+    verdict: Verdict = "error"
+    if isinstance(error, Unsupported) and optional and not claim.startswith(UNCONDITIONAL):
+        verdict = "unmeasured"
+    elif isinstance(error, ManifestMismatch):
+        verdict = "fail" if claim == "integrity.manifest" else "error"
+    elif isinstance(error, IntegrityError) and case.kind == "integrity":
+        verdict = "fail"
+    return case.row(verdict, detail=str(error))
+
+
+def _accepted(case: Case, figure: Figure) -> tuple[float, float]:
+    low, high = case.entry.bounds or (-math.inf, math.inf)
+    if case.entry.printed is None:
+        return low, high
+    slack = ABSOLUTE_SLACK.get(figure.unit, 0.0)
+    slack += RELATIVE_SLACK.get(figure.unit, 0.0) * abs(low + high) / 2
+    return low - slack, high + slack
+
+
+def _drift(case: Case, figure: Figure) -> float:
+    if case.entry.drift is not None:
+        return case.entry.drift * (1 if figure.unit in ABSOLUTE_DRIFT else abs(figure))
+    return ABSOLUTE_DRIFT.get(figure.unit, RELATIVE_DRIFT * abs(figure))
+
+
+def _caution(case: Case, figure: Figure, interval: tuple[float, float] | None) -> str:
+    entry = case.entry
+    if entry.caution_above is not None and figure > entry.caution_above:
+        return entry.reason
+    if interval and entry.at_least is not None and interval[0] <= entry.at_least <= interval[1]:
+        return f"the floor of {entry.at_least:g} lies inside the 95 % interval"
+    if figure.statistic and figure.rows < MIN_ROWS:
+        return f"too few rows for an interval: {figure.rows}, and it takes {MIN_ROWS}"
+    return ""
+
+
+def _finite(bound: float) -> float | None:
+    return _tidy(bound, 12) if math.isfinite(bound) else None
+
+
+def _tidy(value: float, digits: int = 10) -> float:
+    return float(f"{value:.{digits}g}")

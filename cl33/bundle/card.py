@@ -1,0 +1,49 @@
+"""The evaluation card inside a probe's file. We have not seen the release's, so it is searched."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint
+from cl33.errors import IntegrityError, Unsupported
+
+_TOP1 = re.compile(r"top.?1(?!\d)|acc(?:uracy)?(?:@|_at_)?1?$", re.IGNORECASE)
+_OTHER_MEASURE = re.compile(r"top.?[2-9]|@[2-9]|bits|loss|\bce\b|count|rows|weight|mix", re.I)
+
+
+def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each primitive in nested data, with the keys that lead to it."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            # A list of records is keyed by the names inside each.
+            fields = item.values() if isinstance(item, Mapping) else item
+            named = isinstance(item, Mapping | list | tuple)
+            names = [field for field in fields if isinstance(field, str)] if named else []
+            yield from leaves(item, (*path, *names))
+    else:
+        yield path, value
+
+
+def stored_top1(probe: Checkpoint, source: str) -> float:
+    """The one rate that the card holds for this source. It is never chosen by its value."""
+    mentions = re.compile(rf"(?:(?:.*[/.:])|(?:top.?1|acc)_)?{re.escape(source)}(?:[/.:_].*)?")
+    found = [
+        (path, value)
+        for path, value in leaves(probe.metadata)
+        if isinstance(value, float) and 0 <= value <= 1
+        if any(key == source or (mentions.fullmatch(key) and _names_top1(key)) for key in path)
+    ]
+    labels = [([key for key in path if key != source], value) for path, value in found]
+    rates = {value for keys, value in labels if _names_top1(keys[-1] if keys else "")}
+    rates = rates or {value for keys, value in labels if not _OTHER_MEASURE.search(" ".join(keys))}
+    if len(rates) == 1:
+        return rates.pop()
+    failure = IntegrityError if ARCHITECTURE in probe.config else Unsupported
+    raise failure(f"{probe.name}: its card has {len(rates) or 'no'} top-1 rates for {source}")
+
+
+def _names_top1(key: str) -> bool:
+    return any(_TOP1.search(part) for part in re.split(r"[/.:]", key))

@@ -1,0 +1,144 @@
+"""Checkpoint files: a state dict, a `config` of primitives, `step`, and a probe's card."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from cl33.bundle.files import replacing
+from cl33.errors import IntegrityError, first_line
+
+# Marks a config as that of one of our own classes.
+ARCHITECTURE = "cl33_architecture"
+_WRAPPERS = ("_orig_mod.", "module.")
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    name: str
+    state: dict[str, Tensor]
+    metadata: dict[str, Any]  # all else that the file holds
+
+    @property
+    def config(self) -> dict[str, Any]:
+        found = self.metadata.get("config", self.metadata.get("cfg", {}))
+        return dict(found) if isinstance(found, Mapping) else {}
+
+    @property
+    def step(self) -> int:
+        step = self.metadata.get("step")
+        if not isinstance(step, int):
+            raise IntegrityError(f"{self.name}: holds no whole-numbered step")
+        return step
+
+    @property
+    def parameters(self) -> int:
+        """Floating-point entries of the state dict. Tied tensors count once."""
+        floats = (tensor for tensor in self.state.values() if tensor.is_floating_point())
+        return sum({tensor.data_ptr(): tensor.numel() for tensor in floats}.values())
+
+    def not_finite(self) -> list[str]:
+        """Tensors with a NaN or an infinity. A square of 0 and −∞ alone is an attention mask."""
+
+        def is_mask(tensor: Tensor) -> bool:
+            length = tensor.shape[-1] if tensor.ndim >= 2 else 0
+            if length < 2 or tensor.shape[-2] != length:
+                return False
+            return bool((tensor == torch.full((length, length), -torch.inf).triu(1)).all())
+
+        return [
+            key
+            for key, tensor in self.state.items()
+            if tensor.is_floating_point() and tensor.numel()
+            if not torch.stack(tensor.aminmax()).isfinite().all() and not is_mask(tensor)
+        ]
+
+
+def read_checkpoint(path: Path, name: str) -> Checkpoint:
+    """Never without `weights_only`: a refusal is the result."""
+    try:
+        mapped = zipfile.is_zipfile(path)
+        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        kind = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"holds a {kind[1]}" if kind else "is not a torch checkpoint of plain data"
+        raise IntegrityError(f"{name}: {cause}; only tensors and primitives are loaded") from error
+    except Exception as error:  # a damaged archive fails in many ways
+        raise IntegrityError(f"{name}: not a torch checkpoint: {first_line(error)}") from error
+    if not isinstance(contents, Mapping):
+        raise IntegrityError(f"{name}: holds a {type(contents).__name__}, not a dict")
+
+    nested = [key for key, value in contents.items() if _is_state_dict(value)]
+    if len(nested) > 1:
+        raise IntegrityError(f"{name}: holds several state dicts: {', '.join(map(str, nested))}")
+    loose = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
+    state = contents[nested[0]] if nested else loose
+    if not state:
+        raise IntegrityError(f"{name}: holds no state dict")
+    metadata = {key: value for key, value in contents.items() if key not in (nested or loose)}
+    return Checkpoint(name, _unwrapped(dict(state)), metadata)
+
+
+def _is_state_dict(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    tensors = [item for item in value.values() if isinstance(item, Tensor)]
+    return len(tensors) == len(value) and any(tensor.ndim >= 2 for tensor in tensors)
+
+
+def _unwrapped(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    for prefix in _WRAPPERS:
+        if all(str(key).startswith(prefix) for key in state):
+            return _unwrapped({key.removeprefix(prefix): value for key, value in state.items()})
+    return state
+
+
+class without_initialising(TorchFunctionMode):
+    """Building a model that is about to be loaded need not draw 236M random numbers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        draws = getattr(func, "__name__", "").endswith(("normal_", "uniform_"))
+        if draws and isinstance(target, nn.Parameter):
+            return target
+        return func(*args, **(kwargs or {}))
+
+
+def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
+    """Takes the file's tensors as they are where they are fp32, and widens the others."""
+    widened: dict[tuple[int, torch.Size], Tensor] = {}  # so that tied tensors stay one
+    state = {
+        key: widened.setdefault((tensor.data_ptr(), tensor.shape), tensor.float())
+        if tensor.dtype in (torch.float16, torch.bfloat16)
+        else tensor
+        for key, tensor in checkpoint.state.items()
+    }
+    try:
+        module.load_state_dict(state, strict=True, assign=True)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split()[5:])[:240]
+        message = f"{checkpoint.name}: does not load strictly into {type(module).__name__}"
+        raise IntegrityError(f"{message} ({cause})") from error
+    module.eval().requires_grad_(False)
+
+
+def save_checkpoint(
+    path: Path, module: nn.Module, config: BaseModel, step: int, **extras: Any
+) -> None:
+    """In float16, which halves a bundle. Every figure is measured on the stored weights."""
+    contents = {
+        "model_state": {key: value.cpu().half() for key, value in module.state_dict().items()},
+        "config": {ARCHITECTURE: type(module).__name__, **config.model_dump()},
+        "step": step,
+        **extras,
+    }
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        torch.save(contents, file)  # to a file object, so the bytes don't depend on its name

@@ -1,0 +1,72 @@
+"""Cuts a bundle's two slices out of held-out text."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cl33.bundle.files import read_text, replacing
+from cl33.bundle.text import MAX_TEXT_BYTES
+from cl33.bundle.tokenizer import END_OF_TEXT, encode
+from cl33.errors import AuditError
+
+FROZEN, HELDOUT = "frozen.npy", "heldout.npz"
+# In all, shared between the sources.
+FROZEN_ROWS, HELDOUT_ROWS = 12, 48
+
+Ids = NDArray[np.uint16]
+
+
+def read_sources(path: Path) -> dict[str, Ids]:
+    """A text file, or a folder of .txt files whose subfolders are the sources."""
+    files = [path] if path.is_file() else sorted(path.rglob("*.[tT][xX][tT]"))
+    if not files:
+        raise AuditError(f"{path}: neither a text file nor a folder with .txt files")
+    streams: dict[str, list[int]] = {}
+    for file in files:
+        source = next(iter(file.relative_to(path).parts[:-1]), "text")
+        ids = encode([read_text(file, MAX_TEXT_BYTES)])[0]
+        streams.setdefault(source, []).extend([*ids, END_OF_TEXT])
+    return {source: np.array(ids, np.uint16) for source, ids in streams.items()}
+
+
+def spread_rows(stream: Ids, count: int, length: int) -> Ids:
+    """Up to `count` rows that do not overlap, evenly spaced over the stream."""
+    windows = stream[: len(stream) // length * length].reshape(-1, length)
+    windows = windows[np.sort(np.unique(windows, axis=0, return_index=True)[1])]
+    count = min(count, len(windows))
+    return windows[np.arange(count) * len(windows) // max(count, 1)]
+
+
+def cut_slices(
+    streams: dict[str, Ids], context: int, frozen: int | None = None, heldout: int | None = None
+) -> tuple[Ids, dict[str, Ids]]:
+    """So many rows from each source for each slice, chosen by position alone. None is in both."""
+    frozen = frozen or -(-FROZEN_ROWS // len(streams))
+    heldout = heldout or -(-HELDOUT_ROWS // len(streams))
+    frozen_rows, heldout_rows = [], {}
+    for source, stream in streams.items():
+        rows = spread_rows(stream, frozen + heldout, context + 1)
+        if len(rows) < 2:
+            raise AuditError(
+                f"source {source}: its {len(stream):,} held-out tokens are too few for two"
+                f" different rows of {context + 1:,}; add text, or use a shorter context"
+            )
+        count = max(1, len(rows) * frozen // (frozen + heldout))
+        chosen = np.arange(count) * len(rows) // count
+        frozen_rows.append(rows[chosen])
+        heldout_rows[source] = np.delete(rows, chosen, axis=0)[:, :-1]
+    return np.concatenate(frozen_rows), heldout_rows
+
+
+def write_slices(folder: Path, frozen: Ids, heldout: dict[str, Ids]) -> None:
+    counts = [len(rows) for rows in heldout.values()]
+    with replacing(folder / FROZEN) as scratch:
+        np.save(scratch, frozen.astype(np.int32))
+    with replacing(folder / HELDOUT) as scratch:
+        np.savez_compressed(
+            scratch,
+            ids=np.concatenate(list(heldout.values())),
+            src_id=np.repeat(np.arange(len(counts), dtype=np.int16), counts),
+            sources=np.array(list(heldout)),
+        )

@@ -1,0 +1,3 @@
+"""Other people's model code: importing it, and giving it our protocol with or without an adapter."""
+
+ADAPTER_HELP = "write an adapter (docs/adapters.md)"

@@ -1,0 +1,134 @@
+"""A bundle's Python files, imported from verified copies in a private folder.
+
+So only files that the manifest covers can be imported, nothing is written into the bundle, and the
+links of a Hub snapshot never matter.
+"""
+
+import ast
+import contextlib
+import importlib
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from cl33.bundle.ledger import published_release
+from cl33.bundle.tree import File, Tree
+from cl33.errors import AuditError, first_line
+from cl33.measure.devices import use_true_fp32
+
+BOTTLENECK_SCRIPT = "repro_bottleneck.py"
+READOUT_SCRIPT = "repro_reverse_readout.py"
+SCRIPTS = (BOTTLENECK_SCRIPT, READOUT_SCRIPT)
+# Model code may read its settings from a file beside it.
+CODE_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+
+
+def code_files(tree: Tree) -> list[str]:
+    return [name for name in tree.hashes if name.endswith(CODE_SUFFIXES)]
+
+
+class Code:
+    def __init__(self, tree: Tree, trusted: bool) -> None:
+        self.tree = tree
+        self.folder = Path(tempfile.mkdtemp(prefix="cl33-")).resolve()
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        self.modules: dict[str, ModuleType] = {}
+        self.sources: list[str] = []
+        self.withheld: list[str] = []
+        self._depth = 0
+        pins = {
+            pin.sha256 for name, pin in published_release().files.items() if name.endswith(".py")
+        }
+        for name in code_files(tree):
+            path = tree.verified(name)
+            if name.endswith(".py") and not trusted and tree.hashes[name] not in pins:
+                self.withheld.append(name)
+                continue
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, self.folder / name)
+            if name.endswith(".py"):
+                self.sources.append(name)
+
+    def trust_error(self) -> AuditError:
+        names = ", ".join(self.withheld)
+        return AuditError(
+            f"{names}: not the pinned code; read it, then pass --trust-code to run it"
+        )
+
+    def link(self, files: Iterable[File]) -> None:
+        """Puts data files beside the scripts, which look for them there."""
+        for file in files:
+            path, link = file.verified(), self.folder / file.name
+            if not link.exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path.absolute())
+
+    @cached_property
+    def syntax(self) -> dict[str, ast.Module]:
+        try:
+            return {
+                name: ast.parse((self.folder / name).read_bytes(), name) for name in self.sources
+            }
+        except SyntaxError as error:
+            raise AuditError(f"{error.filename}: line {error.lineno}: {error.msg}") from error
+
+    def load(self, name: str) -> ModuleType:
+        """`name` is a file's path in the bundle."""
+        with self.active():
+            try:
+                return importlib.import_module(_module_name(name))
+            except (Exception, SystemExit) as error:
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                raise AuditError(f"{name}: cannot be imported: {cause}") from error
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """While the code runs its modules go by their own names; afterwards another bundle's may."""
+        if self._depth:
+            yield
+            return
+        tops = {_module_name(name).partition(".")[0] for name in self.sources}
+
+        def take_out() -> dict[str, ModuleType]:
+            names = [name for name in sys.modules if name.partition(".")[0] in tops]
+            return {name: sys.modules.pop(name) for name in names}
+
+        others, path, threads = take_out(), sys.path, torch.get_num_threads()
+        sys.modules.update(self.modules)
+        bundle = self.tree.folder.resolve() if self.tree.folder else None
+        sys.path = [str(self.folder), *(entry for entry in path if Path(entry).resolve() != bundle)]
+        self._depth += 1
+        try:
+            # Its prints must not land in the JSON on standard output.
+            with contextlib.redirect_stdout(sys.stderr), torch.no_grad(), _uncompiled():
+                yield
+        finally:
+            self._depth -= 1
+            self.modules, sys.path = take_out(), path
+            sys.modules.update(others)
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            use_true_fp32()
+
+
+def _module_name(name: str) -> str:
+    return name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Scripted and compiled functions run as plain Python, where their operations can be seen."""
+    scripting = torch.jit._state._enabled.enabled
+    torch.jit._state.disable()
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.jit._state._enabled.enabled = scripting

@@ -1,0 +1,218 @@
+"""The ledger: what is claimed about a bundle. Every expected value stands in one."""
+
+import math
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from cl33 import paths
+from cl33.bundle.files import Section, read_toml
+from cl33.bundle.manifest import inside_name
+from cl33.bundle.printed import Span, read_printed
+
+FORMAT = 1
+# A miss on one of these is always a failure.
+UNCONDITIONAL = (
+    "integrity.",
+    "bottleneck.no_bypass",
+    "bottleneck.causal",
+    "transcript.record_only",
+)
+
+
+def _as_printed(value: Any) -> Any:
+    """An unquoted 0.820 arrives as a Decimal, with its last digit."""
+    return str(value) if type(value) in (Decimal, int) else value
+
+
+def _as_number(value: Any) -> float:
+    if type(value) is float:
+        return value
+    if type(value) not in (str, Decimal, int):
+        raise ValueError("must be a number")
+    span = read_printed(str(value))
+    if re.search(r"\d ?[–—-] ?\d", str(value)):
+        raise ValueError("must be one number, not a range")
+    return span.value
+
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,100}$")]
+FileName = Annotated[str, AfterValidator(inside_name)]
+Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Count = Annotated[int, Field(gt=0, strict=True)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_as_number)]
+Printed = Annotated[str, BeforeValidator(_as_printed)]
+
+
+class Entry(Section):
+    claim: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
+    checkpoint: str | None = None
+    slice: str | None = None
+    of: str | None = None  # which cut, source, file or property the claim is about
+    # At most one of these four. With none, the figure is only reported.
+    printed: Printed | None = None
+    at_least: Number | None = None
+    at_most: Number | None = None
+    between: tuple[Number, Number] | None = None
+    digits: Annotated[Count, Field(le=30)] | None = None
+    slack: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    on_miss: Literal["inconclusive", "not-replicated"] | None = None
+    fail_below: Number | None = None
+    caution_above: Number | None = None
+    drift: Annotated[Number, Field(ge=0)] | None = None
+    # Arithmetic on the paper: other entries' keys, printed figures, or exact whole numbers.
+    given: tuple[Annotated[int, Field(strict=True)] | Printed, ...] = ()
+    weights: tuple[int, ...] = ()
+    basis: Literal["paper", "arithmetic", "frozen", "ours"] = "ours"
+    source: str = ""
+    reason: str = ""
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        ranges = [self.printed, self.at_least, self.at_most, self.between]
+        stated = sum(one is not None for one in ranges)
+        if stated > 1:
+            raise ValueError("give only one of printed, at_least, at_most and between")
+        if self.printed is not None:
+            read_printed(self.printed, self.digits)
+        elif self.digits or self.slack:
+            raise ValueError("digits and slack go with printed")
+        if self.between and self.between[0] > self.between[1]:
+            raise ValueError("between runs from high to low")
+        if (self.slack or self.on_miss or self.caution_above is not None) and not self.reason:
+            raise ValueError("slack, on_miss and caution_above need a reason")
+        if self.fail_below is not None and not self.on_miss:
+            raise ValueError("fail_below goes with on_miss")
+        if self.claim.startswith(UNCONDITIONAL) and (self.on_miss or self.slack):
+            raise ValueError(f"{self.claim} cannot carry on_miss or slack")
+        needs_range = self.claim.startswith((*UNCONDITIONAL, "bottleneck.floor")) or self.on_miss
+        if needs_range and not stated:
+            raise ValueError("needs one of printed, at_least, at_most and between")
+        return self
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The range as stated, before any allowance for floating-point arithmetic."""
+        if self.printed is not None:
+            value, low, high = read_printed(self.printed, self.digits)
+            slack = abs(value) * (self.slack or 0)
+            return min(low, value - slack), max(high, value + slack)
+        if self.at_least is not None:
+            return self.at_least, math.inf
+        return self.between if self.at_most is None else (-math.inf, self.at_most)
+
+
+class CheckpointEntry(Section):
+    file: FileName
+    probe: FileName | None = None
+    core: bool = True  # whether -m core audits it
+
+
+class Dataset(Section):
+    """WikiText: one file on the Hub, and the token ids that it must give."""
+
+    repository: str
+    revision: str
+    file: str
+    tokens: Count
+    sha256: Hash
+    window: Count = 1024
+
+
+class SliceEntry(Section):
+    file: FileName | None = None
+    wikitext: Dataset | None = None
+    every: Count = 1  # keeps every n-th row, for controls that need no more
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.file is None) == (self.wikitext is None):
+            raise ValueError("give exactly one of file and wikitext")
+        return self
+
+
+class Pin(Section):
+    sha256: Hash
+    bytes: Count
+
+
+class Release(Section):
+    repository: str
+    revision: str
+    manifest: Pin
+    files: dict[FileName, Pin]
+
+
+class Coverage(Section):
+    """A claim of the paper that no released file can settle."""
+
+    claim: str
+    reason: str
+    needs: str = ""
+
+
+class Ledger(Section):
+    format: int = FORMAT
+    name: Name = "unnamed"  # reports of one name can be compared with each other
+    adapter: FileName | None = None
+    release: Release | None = None
+    checkpoints: dict[Name, CheckpointEntry] = Field(default_factory=dict)
+    slices: dict[Name, SliceEntry] = Field(default_factory=dict)
+    rows: Annotated[dict[str, Entry], Field(min_length=1)]
+    coverage: dict[Name, Coverage] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fan_out(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """An entry whose `of` is a list stands for one entry an item, keyed `key-item`."""
+        if data.get("format", FORMAT) != FORMAT:
+            raise ValueError(f"format {data['format']}: this cl33 reads format {FORMAT}; upgrade")
+        if not isinstance(data.get("rows"), dict):
+            return data
+        rows = {}
+        for key, entry in data["rows"].items():
+            items = entry.get("of") if isinstance(entry, dict) else None
+            fanned = [(key, entry)]
+            if isinstance(items, list) and items:
+                fanned = [(f"{key}-{item}", {**entry, "of": item}) for item in items]
+            for name, one in fanned:
+                if name in rows:
+                    raise ValueError(f"rows.{name}: two entries have this key")
+                rows[name] = one
+        return {**data, "rows": rows}
+
+    @model_validator(mode="after")
+    def _references_hold(self) -> Self:
+        for key, entry in self.rows.items():
+            try:
+                if entry.checkpoint not in (None, *self.checkpoints):
+                    raise ValueError(f"there is no [checkpoints.{entry.checkpoint}]")
+                if entry.slice not in (None, *self.slices):
+                    raise ValueError(f"there is no [slices.{entry.slice}]")
+                self.given(entry)
+            except ValueError as error:
+                raise ValueError(f"rows.{key}: {error}") from error
+        return self
+
+    def given(self, entry: Entry) -> list[Span]:
+        def span(term: int | str) -> Span:
+            if isinstance(term, int):
+                return Span(term, term, term)
+            if (row := self.rows.get(term)) and row.printed:
+                return read_printed(row.printed, row.digits)
+            return read_printed(term)
+
+        return [span(term) for term in entry.given]
+
+
+def read_ledger(path: Path) -> Ledger:
+    return read_toml(path, Ledger)
+
+
+def published_release() -> Release:
+    release = read_ledger(paths.PUBLISHED_LEDGER).release
+    assert release
+    return release

@@ -1,0 +1,43 @@
+"""Figures as a paper prints them, and the values that round to them."""
+
+import re
+from decimal import Decimal
+from typing import NamedTuple
+
+_SCALES = {"k": 10**3, "M": 10**6, "B": 10**9, "%": Decimal("0.01")}
+_NUMBER = r"[-+]?(?:[1-9]\d{0,2}(?:[, \u00a0\u202f]\d{3})+|\d+)?(?:\.\d+)?(?:[eE][-+]?\d{1,2})?"
+_FIGURE = re.compile(rf"[≈~]?\s*(?P<number>{_NUMBER})\s*(?:(?P<scale>[kMB%])|[×xX])?", re.ASCII)
+
+
+class Span(NamedTuple):
+    """A figure, and the ends of what rounds to it."""
+
+    value: float
+    low: float
+    high: float
+
+
+def read_printed(text: str, digits: int | None = None) -> Span:
+    """ "0.820" spans 0.8195 to 0.8205, and "≈21,000" with 2 significant digits 20,500 to 21,500.
+
+    A range such as "1.19–1.22×" spans from the lowest reading of one end to the highest of the other.
+    """
+    text = " ".join(text.replace("−", "-").split())
+    ends = [_read_one(end, digits) for end in re.split(r"(?<=[\d×x%]) ?[–—-] ?", text, maxsplit=1)]
+    if ends[0].value > ends[-1].value:
+        raise ValueError(f"{text} runs from high to low")
+    return Span((ends[0].value + ends[-1].value) / 2, ends[0].low, ends[-1].high)
+
+
+def _read_one(text: str, digits: int | None) -> Span:
+    found = _FIGURE.fullmatch(text)
+    if not found or not re.match(r"[-+]?\.?\d", found["number"]) or len(text) > 60:
+        raise ValueError(
+            f'"{text[:60]}" is not a finite figure such as "0.820", "18,552.6" or "270×"'
+            " (a point marks decimals, a comma thousands)"
+        )
+    number = Decimal(re.sub(r"[,\s]", "", found["number"]))
+    last_place = number.adjusted() - digits + 1 if digits else int(number.as_tuple().exponent)
+    half = Decimal(5).scaleb(last_place - 1)
+    scale = _SCALES.get(found["scale"], 1)
+    return Span(*(float(end * scale) for end in (number, number - half, number + half)))

@@ -1,0 +1,51 @@
+"""Per-row sums as they finish: in memory, and with `--resume` also on disk."""
+
+import hashlib
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from cl33.errors import AuditError, first_line
+from cl33.measure.figure import Sums
+
+
+class RowSums:
+    """One pass. On disk it is a file named by all that the sums depend on, a checked line a row."""
+
+    def __init__(self, rows: int, folder: Path | None, key: dict[str, str]) -> None:
+        self.rows = rows
+        self.done: dict[int, Sums] = {}
+        self.digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        self.path = folder / f"{self.digest[:32]}.sums" if folder else None
+        if self.path and self.path.is_file():
+            for line in self.path.read_bytes().split(b"\n"):
+                check, _, body = line.partition(b" ")
+                if check == self._check(body):
+                    row, *values = json.loads(body)
+                    self.done[row] = np.array(values, np.float64)
+        self.reused = len(self.done)
+
+    def _check(self, body: bytes) -> bytes:
+        return b"%08x" % zlib.crc32(self.digest.encode() + body)
+
+    def missing(self) -> set[int]:
+        return set(range(self.rows)) - self.done.keys()
+
+    def add(self, rows: list[int], sums: Sums) -> None:
+        fresh = dict(zip(rows, sums.reshape(len(rows), -1), strict=True))
+        self.done.update(fresh)
+        if self.path is None:
+            return
+        bodies = (json.dumps([row, *values.tolist()]).encode() for row, values in fresh.items())
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab") as file:  # the newline comes first, to end a cut-off line
+                file.write(b"".join(b"\n" + self._check(body) + b" " + body for body in bodies))
+        except OSError as error:
+            raise AuditError(f"{self.path.parent}: cannot write: {first_line(error)}") from error
+
+    def table(self) -> Sums:
+        """(rows, values)."""
+        return np.stack([self.done[row] for row in range(self.rows)])

@@ -1,0 +1,42 @@
+"""The options and the printing that several commands share."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cl33.audit.render.words import visible
+from cl33.bundle.settings import Settings
+from cl33.errors import AuditError
+
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run model code that does not match our pins.")
+]
+Adapter = Annotated[Path | None, typer.Option(help="Bind the model with this adapter file.")]
+
+
+def settings(trust_code: bool, adapter: Path | None) -> Settings:
+    if adapter and not adapter.is_file():
+        raise AuditError(f"{adapter}: no such file (--adapter)")
+    return Settings(trust_code=trust_code, adapter=adapter and adapter.absolute())
+
+
+def say(line: str, error: bool = False) -> None:
+    typer.echo(visible(line), err=error)
+
+
+def show(results: dict[str, Any], as_json: bool, lines: list[str]) -> None:
+    """A figure that is not finite is an error, not a result."""
+    for name, value in results.items():
+        for number in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(number, float) and not math.isfinite(number):
+                raise AuditError(f"{results['model']}: {name} is {number}, which is not finite")
+    if as_json:
+        typer.echo(json.dumps(results, indent=1))
+    else:
+        for line in lines:
+            say(line)

@@ -1,0 +1,179 @@
+"""The commands that measure one thing and judge nothing."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cl33 import paths
+from cl33.bundle.ledger import read_ledger
+from cl33.bundle.slices import Slice, read_slice
+from cl33.bundle.tree import File
+from cl33.cli.common import Adapter, AsJson, Device, TrustCode, say, settings, show
+from cl33.errors import AuditError, Unsupported
+
+if TYPE_CHECKING:
+    from cl33.bundle.subject import Subject
+
+WINDOW = 1024
+SliceFile = Annotated[Path | None, typer.Option("--slice", help="An .npy of N x (T + 1) ids.")]
+TextFile = Annotated[Path | None, typer.Option(help="UTF-8 text, scored in whole windows.")]
+WikiText = Annotated[Path | None, typer.Option(help="wiki.test.raw, in place of the download.")]
+
+
+def _loose_slice(path: Path) -> Slice:
+    return read_slice(File.loose(path).verified(), path.name)
+
+
+def _rows(
+    subject: "Subject", slice_file: Path | None, text_file: Path | None, wikitext: Path | None
+) -> Slice:
+    """From a slice, from text, or with neither from WikiText."""
+    from cl33.bundle.text import text_slice, wikitext_slice
+
+    if sum(map(bool, (slice_file, text_file, wikitext))) > 1:
+        raise AuditError("give only one of --slice, --text-file and --wikitext")
+    if slice_file:
+        return _loose_slice(slice_file)
+    window = min(WINDOW, subject.model.context)
+    if text_file:
+        return text_slice(text_file, window, subject.tokenizer)
+    slices = read_ledger(paths.PUBLISHED_LEDGER).slices.values()
+    dataset = next(entry.wikitext for entry in slices if entry.wikitext)
+    return wikitext_slice(dataset, wikitext, window, subject.tokenizer)
+
+
+def _about(subject: "Subject") -> dict[str, Any]:
+    rows = subject.slice
+    for note in subject.passes.notes:
+        say(note, error=True)
+    return {
+        "model": subject.weights.name,
+        "slice": rows.name,
+        "protocol": rows.protocol,
+        "ids_sha256": rows.sha256,
+        "device": str(subject.device),
+    }
+
+
+def _title(subject: "Subject", count: int, what: str) -> str:
+    return f"{subject.weights.name} on {subject.slice.name}: {count:,} {what} ({subject.slice.protocol})"
+
+
+def bottleneck(
+    ckpt: Annotated[Path, typer.Option(help="Default: the reference.")] = paths.REFERENCE / "lm.pt",
+    slice_file: SliceFile = None,
+    text_file: TextFile = None,
+    wikitext: WikiText = None,
+    grid: Annotated[bool, typer.Option("--grid", help="Also the three inner cuts.")] = False,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+    adapter: Adapter = None,
+) -> None:
+    """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
+    from cl33.bundle.subject import Subject
+    from cl33.record import INNER_CUTS
+
+    subject = Subject.open(File.loose(ckpt), None, device, settings(trust_code, adapter))
+    subject = subject.on(_rows(subject, slice_file, text_file, wikitext))
+    subject.plan("ops_off", *(INNER_CUTS if grid else ()))
+    native, off = subject.score(), subject.score("ops_off").perplexity
+    ratio, bypass = off / native.perplexity, subject.bypass()
+    lines = [
+        _title(subject, native.tokens, "tokens"),
+        f"native perplexity   {native.perplexity:,.3f}",
+        f"ops-off perplexity  {off:,.3f}",
+        f"ratio               {ratio:,.3f}×",
+        f"swap test           {bypass:.2g} (largest logit change)",
+    ]
+    ratios: dict[str, float | None] = dict.fromkeys(INNER_CUTS if grid else ())
+    for cut in ratios:
+        try:
+            ratios[cut] = subject.ratio(cut)
+            lines.append(f"{cut:<20}{ratios[cut]:,.3f}×")
+        except Unsupported as error:
+            lines.append(f"{cut:<20}unmeasured: {error}")
+    results = {"tokens": native.tokens, "native_ppl": native.perplexity, "ops_off_ppl": off}
+    results |= {"ratio": ratio, "bypass": bypass}
+    show(results | ({"grid": ratios} if grid else {}) | _about(subject), as_json, lines)
+
+
+def perplexity(
+    model: Annotated[str, typer.Option(help="A name on the Hub, or a checkpoint file.")],
+    slice_file: SliceFile = None,
+    text_file: TextFile = None,
+    wikitext: WikiText = None,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+    adapter: Adapter = None,
+) -> None:
+    """Score any causal LM through the code that scores the claims. By default on WikiText."""
+    from cl33.bundle.subject import Subject
+
+    is_file = Path(model).is_file() or model.endswith((".pt", ".pth"))
+    source = File.loose(Path(model)) if is_file else model
+    subject = Subject.open(source, None, device, settings(trust_code, adapter))
+    subject = subject.on(_rows(subject, slice_file, text_file, wikitext))
+    score = subject.score()
+    bits_per_byte = None
+    with suppress(Unsupported):
+        bits_per_byte = subject.bits_per_byte()
+    lines = [
+        _title(subject, score.tokens, "tokens"),
+        f"perplexity     {score.perplexity:,.3f}",
+        f"bits per byte  {f'{bits_per_byte:.4f}' if bits_per_byte else 'unknown: no tokenizer'}",
+    ]
+    results = {"tokens": score.tokens, "ppl": score.perplexity, "bits_per_byte": bits_per_byte}
+    show(results | _about(subject), as_json, lines)
+
+
+def _probe_beside(ckpt: Path) -> Path:
+    found = [path for path in sorted(ckpt.parent.glob("*probe*.pt")) if path.name != ckpt.name]
+    if len(found) != 1:
+        raise AuditError(
+            f"{ckpt}: {len(found) or 'no'} probes lie beside it; name one with --probe"
+        )
+    return found[0]
+
+
+def readout(
+    ckpt: Annotated[Path | None, typer.Option(help="Default: the reference.")] = None,
+    probe: Annotated[Path | None, typer.Option(help="Default: the one beside --ckpt.")] = None,
+    text: Annotated[str | None, typer.Option(help="Show this text beside its decoding.")] = None,
+    heldout: Annotated[Path | None, typer.Option(help="An .npz of ids, src_id, sources.")] = None,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+    adapter: Adapter = None,
+) -> None:
+    """Claim 2: read the tokens back from the operator record."""
+    from cl33.bundle.subject import Subject
+    from cl33.bundle.text import typed_slice
+    from cl33.cli.passage import side_by_side
+
+    if (text is None) == (heldout is None):
+        raise AuditError("readout: give one of --text and --heldout")
+    if probe and not ckpt:
+        raise AuditError(f"{probe}: name the probe's checkpoint with --ckpt")
+    model = File.loose(ckpt := ckpt or paths.REFERENCE / "lm.pt")
+    probe_file = File.loose(probe or _probe_beside(ckpt))
+    subject = Subject.open(model, probe_file, device, settings(trust_code, adapter))
+    rows = _loose_slice(heldout) if heldout else typed_slice(text or "", subject.model.context)
+    subject = subject.on(rows)
+    decoding = subject.decode()
+    per_source = {name: decoding.of_source(name).top1 for name in rows.source_names}
+    results: dict[str, Any] = {"positions": decoding.positions, "top1": decoding.top1}
+    results |= {"top5": decoding.top5, "ce_bits": decoding.ce_bits, "per_source": per_source}
+    lines = [f"{name:<20}top-1 {rate:.3f}" for name, rate in per_source.items()]
+    if heldout is None:
+        lines, results["tokens"] = side_by_side(
+            rows.ids[0].tolist(), decoding.predictions[0].tolist()
+        )
+    lines += [
+        _title(subject, decoding.positions, "positions"),
+        f"top-1 {decoding.top1:.4f}, top-5 {decoding.top5:.4f}, {decoding.ce_bits:.3f} bits a token",
+    ]
+    show(results | _about(subject), as_json, lines)

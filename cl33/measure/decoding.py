@@ -1,0 +1,97 @@
+"""Reading each position's token back from its record. Every position is scored, with no shift."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cl33.errors import AuditError, Unsupported
+from cl33.measure.figure import Figure, Sums
+from cl33.measure.protocol import Decoder
+from cl33.measure.tiles import Scan, scan_vocabulary
+from cl33.record import Record
+
+# A position whose token and closest rival have logits this near may count either way ...
+TIE_MARGIN = 1e-4
+# ... unless more than this share of positions tie: a probe that says nothing ties everywhere.
+MAX_TIED_SHARE = 1e-3
+
+# A decoded row is these sums, and then its predicted ids.
+SUMS = ("nats", "top1", "top1_sure", "top1_possible", "top5", "top5_sure", "top5_possible")
+
+
+@torch.no_grad()
+def decode_rows(probe: Decoder, record: Record, ids: Tensor) -> Sums:
+    """A record and its ids, (rows, time) → (rows, len(SUMS) + time)."""
+    features, targets = probe.read(record.captured().flatten(0, 1)), ids.flatten()
+    scan = scan_vocabulary(probe.head, features, targets, probe.vocab_size, top=6)
+    measures = torch.stack([scan.losses, *_hits(scan, targets, 1), *_hits(scan, targets, 5)], 1)
+    sums = measures.unflatten(0, ids.shape).sum(1)
+    return torch.cat([sums, scan.top_tokens[:, 0].view_as(ids)], 1).cpu().numpy()
+
+
+def _hits(scan: Scan, targets: Tensor, top: int) -> list[Tensor]:
+    hit = (scan.top_tokens[:, :top] == targets[:, None]).any(1)
+    rival = torch.where(hit, scan.top_logits[:, top], scan.top_logits[:, top - 1])
+    tied = (scan.target_logits - rival).abs() <= TIE_MARGIN
+    poison = scan.losses * 0  # the argmax of NaNs is a token like any other
+    return [hit + poison, (hit & ~tied) + poison, (hit | tied) + poison]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    rows: Sums  # from `decode_rows`
+    ids: NDArray[np.integer]
+    sources: NDArray[np.str_] | None = None  # of each row
+
+    @property
+    def positions(self) -> int:
+        return int(self.ids.size)
+
+    @property
+    def predictions(self) -> NDArray[np.int64]:
+        return self.rows[:, len(SUMS) :].astype(np.int64)
+
+    @property
+    def top1(self) -> Figure:
+        return self._accuracy("top1")
+
+    @property
+    def top5(self) -> Figure:
+        return self._accuracy("top5")
+
+    @property
+    def ce_bits(self) -> Figure:
+        return Figure.pooled(self._sums("nats") / np.log(2), self._counts, "bits")
+
+    def of_source(self, name: str) -> "Decoding":
+        if self.sources is None or name not in self.sources:
+            known = "none" if self.sources is None else ", ".join(np.unique(self.sources))
+            raise AuditError(f"the slice has no rows from {name}; its sources are: {known}")
+        chosen = self.sources == name
+        return Decoding(self.rows[chosen], self.ids[chosen], self.sources[chosen])
+
+    def top1_among(self, positions: NDArray[np.bool_]) -> Figure:
+        if not positions.any():
+            raise Unsupported("the slice has no such token")
+        return self.rate((self.predictions == self.ids) & positions, positions.sum(1))
+
+    def rate(self, hits: NDArray[np.bool_], counts: Sums | None = None) -> Figure:
+        """The share of `hits`, (rows, time), or NaN if the decoding behind them was not finite."""
+        sums = hits.sum(1) + 0 * self._sums("nats")
+        return Figure.pooled(sums, self._counts if counts is None else counts, "rate")
+
+    @property
+    def _counts(self) -> Sums:
+        return np.full(len(self.ids), float(self.ids.shape[1]))
+
+    def _sums(self, name: str) -> Sums:
+        return self.rows[:, SUMS.index(name)]
+
+    def _accuracy(self, name: str) -> Figure:
+        sure, possible = self._sums(f"{name}_sure").sum(), self._sums(f"{name}_possible").sum()
+        few_ties = possible - sure <= max(1, MAX_TIED_SHARE * self.positions)
+        reach = (float(sure / self.positions), float(possible / self.positions))
+        return Figure.pooled(self._sums(name), self._counts, "rate", reach if few_ties else None)

@@ -1,0 +1,103 @@
+"""A measured number that remembers its unit and the per-row sums behind it."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Unit = Literal["perplexity", "ratio", "bits", "rate", "logits", "gap", "count", "number"]
+Sums = NDArray[np.float64]
+Statistic = Callable[[NDArray[np.intp]], Any]  # row indices (..., rows) → the figure (...)
+
+CONFIDENCE = 0.95
+MIN_ROWS = 8
+RESAMPLES = 4000
+BOOTSTRAP_SEED = 0
+
+
+class Figure(float):
+    """Dividing or subtracting two figures of the same rows pairs them, row for row.
+
+    `reach` is the span of values that the measurement cannot tell apart: near-ties in a count, or
+    the rounding of printed inputs.
+    """
+
+    unit: Unit
+    reach: tuple[float, float]
+    rows: int
+    statistic: Statistic | None
+
+    def __new__(
+        cls,
+        value: float,
+        unit: Unit = "number",
+        reach: tuple[float, float] | None = None,
+        rows: int = 0,
+        statistic: Statistic | None = None,
+    ) -> Self:
+        figure = super().__new__(cls, value)
+        figure.unit, figure.rows, figure.statistic = unit, rows, statistic
+        figure.reach = reach or (float(value), float(value))
+        return figure
+
+    @classmethod
+    def pooled(
+        cls, sums: Sums, counts: Sums, unit: Unit, reach: tuple[float, float] | None = None
+    ) -> Self:
+        """Adds up sums and counts apart, and divides once. A perplexity is the exponential of that.
+
+        100 tokens at loss 1 and 10 at loss 3 have a mean loss of 130 / 110, not 2.
+        """
+        sums, counts = sums.astype(np.float64), counts.astype(np.float64)
+
+        def statistic(rows: NDArray[np.intp]) -> Any:
+            with np.errstate(all="ignore"):
+                mean = sums[rows].sum(-1) / counts[rows].sum(-1)
+                return np.exp(mean) if unit == "perplexity" else mean
+
+        return cls(statistic(np.arange(len(sums))), unit, reach, len(sums), statistic)
+
+    def __truediv__(self, other: float) -> "Figure":
+        # Else a finite figure over an infinite one would come out as a finite zero.
+        divisor = other if np.isfinite(other) and other else np.nan
+        return self._paired(divisor, operator.truediv, "ratio")
+
+    def __sub__(self, other: float) -> "Figure":
+        return self._paired(other, operator.sub, self.unit)
+
+    def _paired(self, other: float, combine: Callable[[Any, Any], Any], unit: Unit) -> "Figure":
+        value = combine(float(self), float(other))
+        left, right = self.statistic, getattr(other, "statistic", None)
+        if left is None or right is None or getattr(other, "rows", 0) != self.rows:
+            return Figure(value, unit)
+        return Figure(value, unit, None, self.rows, lambda rows: combine(left(rows), right(rows)))
+
+    def distance(self, other: "Figure") -> float:
+        """From the nearest value that one may be to the nearest that the other may be."""
+        (low, high), (other_low, other_high) = self.reach, other.reach
+        return float(np.max([low - other_high, other_low - high, 0 * (self + other)]))
+
+    def interval(self) -> tuple[float, float] | None:
+        """A 95 % percentile bootstrap over rows, or None where there are too few.
+
+        The percentiles are widened by Student's t, as plain ones cover too little on a dozen rows.
+        """
+        if self.statistic is None or self.rows < MIN_ROWS:
+            return None
+        from scipy import stats
+
+        statistic, rows = self.statistic, self.rows
+        spread = np.sqrt(rows / (rows - 1)) * stats.t.ppf((1 + CONFIDENCE) / 2, rows - 1)
+        resampled = stats.bootstrap(
+            (np.arange(rows),),
+            lambda chosen, axis: statistic(chosen.astype(np.intp)),
+            n_resamples=RESAMPLES,
+            batch=max(1, 1_000_000 // rows),
+            confidence_level=2 * stats.norm.cdf(spread) - 1,
+            method="percentile",
+            rng=np.random.default_rng(BOOTSTRAP_SEED),
+        )
+        low, high = map(float, resampled.confidence_interval)
+        return (low, high) if np.isfinite([low, high]).all() else None

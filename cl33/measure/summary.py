@@ -1,0 +1,20 @@
+"""The measuring protocol in a few lines, for a receipt."""
+
+from typing import Any
+
+from cl33.measure import decoding, figure, scoring, structure
+from cl33.record import SHUFFLE_SEED
+
+
+def protocol_summary() -> dict[str, Any]:
+    return {
+        "perplexity": "rows of T + 1 ids score T tokens; nats are summed in float64",
+        "decoding": "every position, from the record rounded to float16",
+        "ops_off": "Bs alone is zeroed",
+        "fast_path_agreement_nats": scoring.AGREEMENT,
+        "tie_margin": decoding.TIE_MARGIN,
+        "swap_pairs": structure.SWAP_PAIRS,
+        "shuffle_seed": SHUFFLE_SEED,
+        "bootstrap_seed": figure.BOOTSTRAP_SEED,
+        "bootstrap_resamples": figure.RESAMPLES,
+    }

@@ -1,0 +1,11 @@
+"""Where the claims and fixtures are: inside the package in a wheel, beside it in a checkout."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+_HOME = _PACKAGE if (_PACKAGE / "fixtures").is_dir() else _PACKAGE.parent
+
+CLAIMS = _HOME / "claims"
+REFERENCE = _HOME / "fixtures" / "reference"
+PUBLISHED_LEDGER = _HOME / "fixtures" / "published" / "ledger.toml"
+RECIPES = _HOME / "fixtures" / "recipes"
