@@ -38,7 +38,7 @@ def open_bundle(
     trust_code: bool = False,
     adapter: str | Path | None = None,
 ) -> Bundle:
-    """`bundle` is "reference", "published" or a folder. No weights are read until they are needed."""
+    """`bundle` is "reference", "published" or a folder. Weights are read when they are needed."""
     settings = Settings(trust_code=trust_code, adapter=Path(adapter) if adapter else None)
     return Bundle.open(bundle, ledger, settings)
 

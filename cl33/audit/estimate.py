@@ -26,7 +26,7 @@ def announce_duration(config: pytest.Config) -> None:
 
         minutes = operations / (_EFFICIENCY * max(product_rates().values())) / 60
         print(
-            f"\ncl33: expect about {max(1, round(minutes))} min of arithmetic on this CPU, after any"
+            f"\ncl33: expect about {max(1, round(minutes))} min on this CPU, after any"
             " download. -m core is the short audit; --resume DIR keeps what is done.",
             file=sys.stderr,
         )

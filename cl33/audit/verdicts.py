@@ -79,7 +79,11 @@ def judge(case: Case, figure: Figure, note: str = "") -> Row:
         verdict = entry.on_miss if entry.on_miss and excused else "fail"
         side = "below" if most < low else "above"
         measured = figure_text(value, figure.unit, case.expected)
-        away = f"{math.ceil(distance):,}" if figure.unit == "count" or distance > 100 else f"{distance:.3g}"
+        away = (
+            f"{math.ceil(distance):,}"
+            if figure.unit == "count" or distance > 100
+            else f"{distance:.3g}"
+        )
         detail = f"expected {case.expected}, measured {measured}: {away} {side} the range"
         detail = (
             note if entry.claim == "integrity.manifest" else "; ".join(filter(None, (detail, note)))

@@ -18,7 +18,6 @@ from cl33.errors import IntegrityError, first_line
 
 # Marks a config as that of one of our own classes.
 ARCHITECTURE = "cl33_architecture"
-_WRAPPERS = ("_orig_mod.", "module.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,10 +94,11 @@ def _is_state_dict(value: Any) -> bool:
 
 
 def _unwrapped(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    for prefix in _WRAPPERS:
-        if all(str(key).startswith(prefix) for key in state):
-            return _unwrapped({key.removeprefix(prefix): value for key, value in state.items()})
-    return state
+    """Without what `torch.compile` puts before any part's keys, and data parallelism before all."""
+    plain = {str(key).replace("_orig_mod.", ""): value for key, value in state.items()}
+    if all(key.startswith("module.") for key in plain):
+        plain = {key.removeprefix("module."): value for key, value in plain.items()}
+    return plain if len(plain) == len(state) else state
 
 
 class without_initialising(TorchFunctionMode):
@@ -124,7 +124,7 @@ def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
     try:
         module.load_state_dict(state, strict=True, assign=True)
     except RuntimeError as error:
-        cause = " ".join(str(error).split()[5:])[:240]
+        cause = " ".join(str(error).partition(":")[2].split())[:160]
         message = f"{checkpoint.name}: does not load strictly into {type(module).__name__}"
         raise IntegrityError(f"{message} ({cause})") from error
     module.eval().requires_grad_(False)

@@ -20,7 +20,7 @@ class Span(NamedTuple):
 def read_printed(text: str, digits: int | None = None) -> Span:
     """ "0.820" spans 0.8195 to 0.8205, and "≈21,000" with 2 significant digits 20,500 to 21,500.
 
-    A range such as "1.19–1.22×" spans from the lowest reading of one end to the highest of the other.
+    A range such as "1.19–1.22×" spans from 1.185 to 1.225.
     """
     text = " ".join(text.replace("−", "-").split())
     ends = [_read_one(end, digits) for end in re.split(r"(?<=[\d×x%]) ?[–—-] ?", text, maxsplit=1)]

@@ -107,7 +107,7 @@ class Weights:
 
     @contextmanager
     def untrained(self, seed: int = 0) -> Iterator[None]:
-        """Meanwhile the model is as at a usual start: small random matrices, unit gains, no bias."""
+        """Meanwhile the model is as at a start: small random matrices, unit gains, no bias."""
         parameters = dict(self.binding.module.named_parameters())
         if not parameters:
             raise Unsupported("the adapter does not show the model's parameters")

@@ -1,8 +1,9 @@
 """Which of the release's scripts speaks to which slice, and how its figures compare with ours."""
 
 from cl33.bundle.foreign.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
+from cl33.bundle.foreign.printout import LABELS, read_figure
 from cl33.bundle.foreign.scripts import readout_flags
-from cl33.bundle.foreign.witness import LABELS, read_figure, run_script
+from cl33.bundle.foreign.witness import run_script
 from cl33.bundle.subject import Subject
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, Unsupported
@@ -33,10 +34,10 @@ class Witness:
             if self.decodes:
                 arguments = ["--heldout", rows.name, *readout_flags(code, checkpoint, files[-1])]
             self.outputs[command] = run_script(code, script, files, arguments)
-        return read_figure(self.outputs[command], name)
+        return read_figure(self.outputs[command], name, self.subject.slice.source_names)
 
     def disagreement(self) -> Figure:
-        """The largest relative distance from one of our figures to what the script's rounds from."""
+        """The largest relative gap between our figures and the script's, beyond its rounding."""
         names = self.subject.slice.source_names if self.decodes else list(LABELS)
         theirs = [self.figure(name) for name in names]
         if not self._binds():

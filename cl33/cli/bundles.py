@@ -30,7 +30,7 @@ def _judge(tree: Tree) -> bool:
 
 
 def verify(folder: Path) -> None:
-    """Check a folder against its SHA256SUMS. Exits 0 if it is intact, else lists every difference."""
+    """Check a folder against its SHA256SUMS. Exits 0 if intact, else lists every difference."""
     raise typer.Exit(0 if _judge(Tree.of_folder(folder)) else 1)
 
 

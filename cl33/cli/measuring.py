@@ -58,7 +58,8 @@ def _about(subject: "Subject") -> dict[str, Any]:
 
 
 def _title(subject: "Subject", count: int, what: str) -> str:
-    return f"{subject.weights.name} on {subject.slice.name}: {count:,} {what} ({subject.slice.protocol})"
+    rows = subject.slice
+    return f"{subject.weights.name} on {rows.name}: {count:,} {what} ({rows.protocol})"
 
 
 def bottleneck(
@@ -174,6 +175,6 @@ def readout(
         )
     lines += [
         _title(subject, decoding.positions, "positions"),
-        f"top-1 {decoding.top1:.4f}, top-5 {decoding.top5:.4f}, {decoding.ce_bits:.3f} bits a token",
+        f"top-1 {decoding.top1:.4f}, top-5 {decoding.top5:.4f}, {decoding.ce_bits:.3f} bits",
     ]
     show(results | _about(subject), as_json, lines)

@@ -1,4 +1,4 @@
-"""On some CPUs oneDNN multiplies fp32 matrices far faster than torch's default BLAS. We time both."""
+"""On some CPUs oneDNN multiplies fp32 matrices far faster than the default BLAS: time both."""
 
 import time
 from collections.abc import Callable

@@ -15,7 +15,7 @@ class OperatorModel(Protocol):
     context: int
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
-        """The ground truth: the emitter really runs, `edit` replaces its record, logits come out."""
+        """The ground truth: the emitter really runs, and then `edit` replaces its record."""
 
     def emit(self, ids: Tensor) -> Record: ...
 

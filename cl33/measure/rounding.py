@@ -1,4 +1,4 @@
-"""Arithmetic on printed figures. A term is (value, low, high); a result reaches as far as they let."""
+"""Arithmetic on printed figures. A term is (value, low, high), and so is a result's reach."""
 
 from collections.abc import Sequence
 

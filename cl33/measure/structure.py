@@ -72,7 +72,7 @@ def future_leak(model: OperatorModel, ids: Tensor, device: torch.device) -> Figu
 def probe_side_channel(
     model: OperatorModel, probe: Decoder, ids: Tensor, device: torch.device
 ) -> Figure:
-    """Decodes a record just after the model emitted it, and again after it has read another text."""
+    """Decodes a record just after the model emitted it, and again after it read another text."""
     text, other = _pair(ids[:, :PROBED_POSITIONS], 0, model.vocab_size, device)
     captured = model.emit(text).captured().flatten(0, 1)
     fresh = probe.head(probe.read(captured))

@@ -61,9 +61,8 @@ def train(
     tokens = sum(phase.steps * phase.rows * phase.context for phase in recipe.lm.phases)
     save_checkpoint(staging / CHECKPOINT, model, recipe.model, steps, tokens=tokens)
     subject = Subject.open(File(Tree.as_it_stands(staging, [CHECKPOINT]), CHECKPOINT), None, device)
-    say(
-        f"LM: {subject.checkpoint.parameters:,} parameters, {tokens:,} tokens, {seconds / 60:.1f} min"
-    )
+    size = subject.checkpoint.parameters
+    say(f"LM: {size:,} parameters, {tokens:,} tokens, {seconds / 60:.1f} min")
     say(_tuning_perplexity(subject, recipe, corpus))
 
     rows = corpus.training_rows(0, recipe.probe.rows, recipe.model.context, recipe.seed)

@@ -32,7 +32,7 @@ class SampledSoftmax:
         negative_rows, target_rows = F.embedding(tokens, weight).split(sizes)
         negative_bias, target_bias = F.embedding(tokens, bias[:, None]).split(sizes)
         target_logit = (features * target_rows).sum(-1, keepdim=True) + target_bias
-        # One product gives every negative's logit less the target's; column 0 is the target's own 0.
+        # One product gives every negative's logit less the target's; column 0 is the target's 0.
         left = torch.cat([features, torch.ones_like(target_logit), target_logit], dim=1)
         right = [negative_rows, negative_bias - log_chance, -torch.ones_like(negative_bias)]
         logits = left @ F.pad(torch.cat(right, dim=1), (0, 0, 1, 0)).T

@@ -25,7 +25,7 @@ def render_markdown(report: Report) -> str:
         "",
         *(f"- {_text(line)}" for line in words.tallies(report)),
     ]
-    for heading, rows in words.sections(report).items():
+    for heading, rows in words.sections(report, words.CLAIMS_FIRST).items():
         lines += ["", f"### {heading}", "", _table_line(words.COLUMNS)]
         lines += [
             "|" + "---|" * len(words.COLUMNS),

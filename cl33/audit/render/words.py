@@ -12,6 +12,12 @@ HEADINGS: dict[Kind, str] = {
     "witness": "The author's own scripts (their figures, not ours)",
     "arithmetic": "Arithmetic on the card (no weights involved)",
 }
+CLAIMS_FIRST: tuple[Kind, ...] = ("measurement", "control", "witness", "integrity", "arithmetic")
+BASES = {
+    "paper": "the paper's figure",
+    "frozen": "this bundle's own frozen figure",
+    "ours": "our threshold or protocol",
+}
 COLUMNS = ("claim", "row", "expected", "measured", "95 % interval", "verdict", "device")
 NOT_THE_PAPER = "The paper's own weights are audited by --bundle published."
 
@@ -48,8 +54,8 @@ def cells(row: Row) -> tuple[str, ...]:
     return row.claim, key, expected or "-", measured or "-", interval, row.verdict, row.device
 
 
-def sections(report: Report) -> dict[str, list[Row]]:
-    found = {HEADINGS[kind]: [row for row in report.rows if row.kind == kind] for kind in KINDS}
+def sections(report: Report, order: tuple[Kind, ...] = KINDS) -> dict[str, list[Row]]:
+    found = {HEADINGS[kind]: [row for row in report.rows if row.kind == kind] for kind in order}
     return {heading: rows for heading, rows in found.items() if rows}
 
 

@@ -90,7 +90,7 @@ class Code:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """While the code runs its modules go by their own names; afterwards another bundle's may."""
+        """Meanwhile its modules go by their own names; afterwards another bundle's may."""
         if self._depth:
             yield
             return

@@ -3,12 +3,13 @@
 import ast
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cl33.bundle.checkpoints import Checkpoint, load_strictly, without_initialising
 from cl33.bundle.foreign.code import BOTTLENECK_SCRIPT, SCRIPTS, Code
@@ -25,14 +26,14 @@ def construct(
 ) -> tuple[Runner, str]:
     """The runnable model, and how it was built. The author's own way comes first."""
 
-    def running(module: nn.Module) -> Runner:
+    def running(module: nn.Module, loaded: dict[str, Tensor] | None = None) -> Runner:
         with code.active():
-            load_strictly(module.float(), checkpoint)
+            load_strictly(module.float(), _renamed(checkpoint, module, loaded or {}))
             return Runner(module.to(device), code, device)
 
     try:
         with without_initialising():
-            runner = running(model_as_built(code, file))
+            runner = running(*model_as_built(code, file))
         return runner, f"{runner.name}, as {BOTTLENECK_SCRIPT} builds it; loaded strictly"
     except AuditError as error:
         problems = [str(error)] if BOTTLENECK_SCRIPT in code.sources else []
@@ -64,6 +65,17 @@ def construct(
         raise AuditError(f"ambiguous: several classes load it and behave differently: {names}")
     unused = ", ".join(sorted(checkpoint.config.keys() - keys)) or "none"
     return runner, f"{runner.name}, the class that loads it strictly; unused config keys: {unused}"
+
+
+def _renamed(checkpoint: Checkpoint, module: nn.Module, loaded: dict[str, Tensor]) -> Checkpoint:
+    """Follows a script that renames the keys, if it neither drops nor changes a tensor."""
+    ours = checkpoint.state
+    if module.state_dict().keys() == ours.keys() or len(loaded) != len(ours):
+        return checkpoint
+    pairs = list(zip(loaded.items(), ours.values(), strict=True))
+    if not all(torch.equal(theirs.cpu().to(tensor), tensor) for (_, theirs), tensor in pairs):
+        return checkpoint
+    return replace(checkpoint, state={key: tensor for (key, _), tensor in pairs})
 
 
 def _classes(code: Code, problems: list[str]) -> list[type]:

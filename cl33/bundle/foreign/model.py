@@ -116,7 +116,7 @@ class ForeignModel:
         return kept[0]
 
     def _readout_pass(self, record: Record, hooks: Hooks, end: Site | None = None) -> Tensor | None:
-        """The model's own pass on blank ids, with the record put in and the emitter's blocks idle."""
+        """The model's own pass on blank ids, with the record put in and the emitter idle."""
         ids = record.Bs.new_zeros(record.Bs.shape[:2], dtype=torch.int64)
         # The scan may come before Bq and Bk are made.
         early = end is not None and (self.readout.head is None or end != self.readout.head.features)

@@ -119,7 +119,7 @@ def _zero(tensor: Tensor) -> None:
 
 
 def _emitter_blocks(search: Search, record_index: int) -> list[nn.Module]:
-    """Modules that end before the record and keep their input's shape: the readout can skip them."""
+    """Modules that end before the record and keep their input's shape: these can be skipped."""
     runner = search.runner
     trace = Trace(search.trace.ids, str(runner.code.folder))
     skippable: dict[nn.Module, bool] = defaultdict(lambda: True)

@@ -74,14 +74,14 @@ def _link(code: Code, files: list[File]) -> None:
         ) from error
 
 
-def model_as_built(code: Code, file: File) -> nn.Module:
-    """The module that the bottleneck script loads, as it stands when it first reads a token."""
-    loaded: list[nn.Module] = []
+def model_as_built(code: Code, file: File) -> tuple[nn.Module, dict[str, Tensor]]:
+    """The bottleneck script's module as it first reads a token, and the state loaded into it."""
+    loaded: list[tuple[nn.Module, dict[str, Tensor]]] = []
     load_state_dict = nn.Module.load_state_dict
 
-    def noting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        loaded.append(getattr(module, "_orig_mod", module))
-        return load_state_dict(module, *args, **kwargs)
+    def noting(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded.append((getattr(module, "_orig_mod", module), dict(state_dict)))
+        return load_state_dict(module, state_dict, *args, **kwargs)
 
     def see(_: str, tensors: list[Tensor]) -> None:
         reads_ids = any(tensor.dtype in (torch.int64, torch.int32) for tensor in tensors)
@@ -108,7 +108,7 @@ def readout_flags(code: Code, checkpoint: File, probe: File) -> list[str]:
 def probe_inputs(
     code: Code, files: tuple[File, File], weights: tuple[Tensor, Tensor], ids: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """What the readout script feeds the probe's two layers on one row of ids: (positions, width)."""
+    """What the readout script feeds the probe's two layers on one row: (positions, width)."""
     seen: list[Tensor] = []
 
     def see(name: str, tensors: list[Tensor]) -> None:

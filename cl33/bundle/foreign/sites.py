@@ -35,7 +35,7 @@ class Site(NamedTuple):
         where = " from ".join(f"{Path(file).name}:{line}" for file, line in lines[:2])
         call = f" (call {self.occurrence})" if self.occurrence > 1 else ""
         output = f" (tensor {self.slot + 1})" if self.slot else ""
-        return f"{operation.strip('_')} at {where}{call}{output}"
+        return "the input of " * self.is_input + f"{operation.strip('_')} at {where}{call}{output}"
 
 
 class Stop(BaseException):

@@ -124,7 +124,7 @@ class Search:
         self.considered: list[Candidate] = []
 
     def roles(self) -> Roles:
-        """Three tensors if the readout takes them apart from each other, else one that holds all."""
+        """Three tensors if the readout takes them separately, else one that holds all three."""
         found = []
         for candidates in self._candidate_sets():
             for candidate in candidates:
