@@ -78,7 +78,6 @@ def pytest_collection_modifyitems(
     items.sort(key=order)
     for item in items:
         if (case := item_case(item)) and (mark := item.get_closest_marker("claim")):
-            state.selected.append(case)
             cuts = {case.entry.of if cut == "of" else cut for cut in mark.kwargs.get("cuts", ())}
             key = (case.entry.checkpoint, case.entry.slice, case.device)
             state.planned.setdefault(key, set()).update(filter(None, cuts))

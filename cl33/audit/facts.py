@@ -36,8 +36,10 @@ class Facts(BaseModel):
 def gather_facts(state: State) -> Facts:
     bundle = state.bundle
     subjects = bundle.subjects.values()
+    fresh = bundle.tree.found.keys() - state.files_told
+    state.files_told |= fresh
     facts = Facts(
-        files=bundle.tree.found,
+        files={name: bundle.tree.found[name] for name in fresh},
         bindings={
             one.weights.name: one.weights.evidence for one in subjects if one.weights.evidence
         },

@@ -44,9 +44,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
     case = item_case(item)
     error = call.excinfo.value if call.excinfo else None
+    if case and isinstance(error, AuditError | Verdicted):
+        call.excinfo = None  # its message says it all, and a traceback is slow to format
+    report = yield
     if case is None or (error is None and call.when != "call"):
         return report
     if isinstance(error, pytest.skip.Exception) and error.msg == NO_GPU:
@@ -55,7 +57,7 @@ def pytest_runtest_makereport(
 
     row = _row(item, case, error)
     vars(report).pop("wasxfail", None)
-    crashed = report.failed and not isinstance(error, AuditError | Verdicted)
+    crashed = report.failed
     if row.verdict in ("fail", "error"):
         report.outcome = "failed"
         report.longrepr = report.longrepr if crashed else visible(row.detail)

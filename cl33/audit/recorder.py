@@ -105,9 +105,8 @@ class Recorder:
     def _report(self) -> Report:
         state, facts = self.state, self.facts
         bundle = state.bundle
-        due = [
-            case for case in state.cases if case.row_id in self.collected.keys() - self.without_gpu
-        ]
+        due_ids = self.collected.keys() - self.without_gpu
+        due = [case for case in state.cases if case.row_id in due_ids]
         rows = [
             self.rows.get(case.row_id) or case.row("error", detail="the run ended before this row")
             for case in sorted(due, key=lambda case: KINDS.index(case.kind))
@@ -127,7 +126,7 @@ class Recorder:
             ],
             problems=problems,
             notes=self._notes(),
-            left_out=[case.row_id for case in state.cases if case not in due],
+            left_out=[case.row_id for case in state.cases if case.row_id not in due_ids],
             bindings=dict(sorted(facts.bindings.items())),
             slices=dict(sorted(facts.slices.items())),
             protocol=facts.protocol,
@@ -152,8 +151,8 @@ class Recorder:
             ledger=bundle.ledger.name,
             ledger_sha256=bundle.ledger_sha256,
             is_published_release=pinned,
-            repository=release and release.repository,
-            revision=release and release.revision,
+            repository=release.repository if release else None,
+            revision=release.revision if release else None,
             files=dict(sorted(found.items())),
             unchecked=sorted(tree.hashes.keys() - found.keys()),
             differences_from_pins=differences,

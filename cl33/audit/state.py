@@ -16,7 +16,7 @@ class State:
     cases: list[Case]
     claims_seen: set[str] = field(default_factory=set)
     planned: dict[tuple[str | None, str | None, str], set[str]] = field(default_factory=dict)
-    selected: list[Case] = field(default_factory=list)
+    files_told: set[str] = field(default_factory=set)
     passage: Passage | None = None
     witness: dict[str, str] = field(default_factory=dict)
 

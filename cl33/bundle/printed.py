@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-_SCALES = {"k": 10**3, "M": 10**6, "B": 10**9, "%": Decimal("0.01")}
+_SCALES: dict[str, int | Decimal] = {"k": 10**3, "M": 10**6, "B": 10**9, "%": Decimal("0.01")}
 _NUMBER = r"[-+]?(?:[1-9]\d{0,2}(?:[, \u00a0\u202f]\d{3})+|\d+)?(?:\.\d+)?(?:[eE][-+]?\d{1,2})?"
 _FIGURE = re.compile(rf"[≈~]?\s*(?P<number>{_NUMBER})\s*(?:(?P<scale>[kMB%])|[×xX])?", re.ASCII)
 

@@ -80,6 +80,7 @@ class Weights:
         assert self.probe_file
         _require_finite(checkpoint)
         probe: Decoder
+        emit: Emit
         if ARCHITECTURE in checkpoint.config:
             probe, emit = own_probe(checkpoint, self.device), model.emit
         else:

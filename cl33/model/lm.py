@@ -95,8 +95,8 @@ class Readout(nn.Module):
         """Causal attention over the states, a head a block, scored by (Ω_q s)ᵀ η (Ω_k s)."""
         queries = algebra.apply(algebra.generator(record.Bq), states) * self.sharpness
         keys = algebra.apply(algebra.generator(record.Bk), states) * algebra.eta(states)
-        heads = [part.transpose(1, 2).contiguous() for part in (queries, keys, states)]
-        return F.scaled_dot_product_attention(*heads, is_causal=True, scale=1.0).transpose(1, 2)
+        q, k, v = (part.transpose(1, 2).contiguous() for part in (queries, keys, states))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0).transpose(1, 2)
 
 
 class OperatorLM(nn.Module):

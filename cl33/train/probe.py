@@ -63,7 +63,7 @@ def train_probe(
         seconds = fit(probe, loss_at, settings.steps, vocab_size, settings, state_file)
     with torch.no_grad():  # fold the standardising into the first layer: a probe reads raw records
         probe.hidden.weight /= spread
-        probe.hidden.bias -= probe.hidden.weight @ mean
+        probe.hidden.bias.sub_(probe.hidden.weight @ mean)
     return probe, seconds
 
 

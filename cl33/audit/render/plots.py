@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from cl33.audit.render.words import figure_text, visible
 from cl33.audit.report import Report, Row
 
 WIDTH = 4.4  # inches: at this size the labels can still be read on a phone
-STYLE = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "cl33",
     "text.parse_math": False,  # a source's name is text, even with a $ in it

@@ -18,6 +18,9 @@ from cl33.bundle.foreign.scripts import model_as_built
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, first_line
 
+_READERS = ("from_dict", "from_config")  # what config classes call their own way in
+_ANNOTATED = ""  # among a recipe's keys if the model's signature names its config class
+
 Recipe = tuple[Callable[[], Any], set[str]]  # how to build, and the config keys that this uses
 
 
@@ -104,11 +107,20 @@ def _recipes(kind: type, classes: list[type], config: dict[str, Any]) -> Iterato
         recipes.append((partial(kind, **keywords), set(keywords)))
     if parameters and parameters[0].name not in flat:
         for settings in (one for one in classes if not issubclass(one, nn.Module)):
-            if fields := _keywords(settings, flat):
-                named = settings.__name__ in str(parameters[0].annotation)
-                build = partial(lambda make, fields: kind(make(**fields)), settings, fields)
-                recipes.append((build, set(fields) | ({""} if named else set())))
-    yield from sorted(recipes, key=lambda recipe: ("" in recipe[1], len(recipe[1])), reverse=True)
+            named = {_ANNOTATED} if settings.__name__ in str(parameters[0].annotation) else set()
+            fields = _keywords(settings, flat)
+            keys = {key for key in flat if key in fields or hasattr(settings, key)}
+            makers = [
+                partial(getattr(settings, name), config)
+                for name in _READERS
+                if hasattr(settings, name)
+            ]
+            makers += [partial(settings, **fields)] if fields else []
+            for make in makers if keys else ():
+                recipes.append((partial(lambda make: kind(make()), make), keys | named))
+    yield from sorted(
+        recipes, key=lambda recipe: (_ANNOTATED in recipe[1], len(recipe[1])), reverse=True
+    )
     if parameters and parameters[0].name not in flat:
         yield partial(kind, config), set(config)
         yield partial(kind, SimpleNamespace(**flat)), set(config)

@@ -41,7 +41,7 @@ class Runner:
         class Lookups(torch.overrides.TorchFunctionMode):
             def __torch_function__(self, func: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
                 held = list(tensors_in((args, kw)))
-                if any(one.shape == ids.shape and not one.is_floating_point() for one in held):
+                if any(one.numel() == ids.numel() and not one.is_floating_point() for one in held):
                     looked_up.extend(
                         one for one in held if one.ndim == 2 and one.is_floating_point()
                     )

@@ -1,6 +1,7 @@
 """One small forward pass as a graph of everything that was computed from the tokens."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -66,9 +67,14 @@ class Trace(Calls):
         profiler = sys.getprofile()
         sys.setprofile(self._on_python_call)
         try:
-            return self.run(function)
+            result = self.run(function)
         finally:
             sys.setprofile(profiler)
+        # One step of a loop over time may have an axis of that length too: one query's scores.
+        made = Counter(node.site.place for node in self.nodes)
+        for node in self.nodes:
+            node.axes = node.axes if made[node.site.place] < self.time else None
+        return result
 
     def node_of(self, tensor: Tensor) -> Node | None:
         return self._latest.get(_identity(tensor)) or self._last_write(tensor)

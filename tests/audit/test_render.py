@@ -1,0 +1,94 @@
+import json
+import shutil
+import subprocess
+import sys
+import xml.etree.ElementTree as xml
+from pathlib import Path
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.support import ROOT, arrays_of, audit, cl33
+
+HOSTILE = "<script>alert(1)</script>|[a](http://x) $\\frac$ @me \x1b[31m"
+
+
+@pytest.fixture(scope="module")
+def rendered(tiny, tmp_path_factory):
+    """A run whose source name, decoded text and script output are all markup."""
+    out = tmp_path_factory.mktemp("rendered")
+    folder = shutil.copytree(tiny, out / "home" / "someone" / "tiny")
+    with arrays_of(folder / "heldout.npz") as arrays:
+        arrays["sources"] = np.array([HOSTILE, "beta", "gamma"])
+    (folder / "ledger.toml").unlink()
+    assert cl33("freeze", folder).code == 0
+    result = audit(folder, f"--junitxml={out / 'junit.xml'}")
+    report = result.report | {"witness": {"script": HOSTILE + "x" * 400}}
+    report["passage"]["spellings"] = dict.fromkeys(range(67), "</p><img src=x>")
+    (out / "report.json").write_text(json.dumps(report))
+    cl33(
+        "report", out / "report.json", "--claims-md", out / "t.md", "--claims-html", out / "p.html"
+    )
+    return out, result
+
+
+def test_names_stay_text_everywhere(rendered):
+    out, result = rendered
+    assert "\x1b" not in result.out and "<script>" in result.out
+    assert len(list(xml.parse(out / "junit.xml").iter("testcase"))) > 50
+    markdown = (out / "t.md").read_text("utf-8")
+    assert "<script>" not in markdown and "[a](" not in markdown and "@me" not in markdown
+    lines = [line for line in markdown.splitlines() if line.startswith("|")]
+    assert {line.replace("\\|", "").count("|") for line in lines} == {8}
+
+
+def test_the_receipt_fits_its_published_schema_and_names_no_folder(rendered):
+    out, result = rendered
+    schema = json.loads((ROOT / "docs" / "report.schema.json").read_text("utf-8"))
+    assert schema == cl33("report", "--schema").json
+    jsonschema.validate(result.report, schema)
+    text = json.dumps(result.report)
+    assert "someone" not in text and str(out) not in text and f"{Path.home()}/" not in text
+    assert result.report["command"].startswith("cl33 audit --bundle")
+    assert len(result.report["bundle"]["files"]["lm.pt"]) == 64
+    assert result.report["environment"]["float32_matmul_precision"] == "highest"
+
+
+def test_a_receipt_renders_again_without_torch(rendered):
+    out, result = rendered
+    program = (
+        "import sys\nfrom cl33.cli import main\ntry: main(sys.argv[1:])\n"
+        "finally: assert 'torch' not in sys.modules"
+    )
+    arguments = ["report", out / "report.json", "--claims-html", out / "again.html"]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True
+    )
+    assert done.returncode == 0 and done.stdout.decode() in result.out
+    assert (out / "again.html").read_bytes() == (out / "p.html").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path)
+
+
+@pytest.mark.parametrize(("width", "media"), [(340, "screen"), (1200, "screen"), (720, "print")])
+def test_the_page_in_a_browser(rendered, browser, width, media):
+    url = (rendered[0] / "p.html").as_uri()
+    page, events = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    page.on("request", lambda request: request.url == url or events.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, events.append)
+    page.emulate_media(media=media)
+    page.goto(url)
+    assert not events and page.locator("script, img, a").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("figure svg").count() == 4 and page.locator(".miss").count() > 0
+    assert "<script>alert(1)</script>" in page.inner_text("table >> nth=0")
+    assert "not the published release" in page.inner_text("body > p >> nth=0")

@@ -1,0 +1,154 @@
+"""`--bundle published`, with a stand-in's hashes as the pins and a server of our own as the Hub."""
+
+import errno
+import hashlib
+import threading
+import time
+
+import datasets
+import numpy as np
+import pytest
+import tomlkit
+from huggingface_hub import constants, file_download
+
+from cl33 import paths
+from cl33.api import AuditError
+from cl33.bundle.ledger import Dataset
+from cl33.bundle.text import wikitext_slice
+from tests.bundle.hub import Hub
+from tests.support import CHAT, PROSE, audit, cl33, flip_a_bit, rehash
+
+
+def pin(data):
+    return {"sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    hub = Hub()
+    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the client's pauses between tries
+    yield hub
+    hub.shutdown()
+    hub.server_close()
+
+
+@pytest.fixture
+def hub(server, foreign, tmp_path, monkeypatch):
+    ledger = tomlkit.parse((foreign / "ledger.toml").read_text("utf-8")).unwrap()
+    (foreign / "ledger.toml").unlink()
+    server.files = {path.name: path.read_bytes() for path in foreign.iterdir()}
+    pins = {name: pin(data) for name, data in server.files.items()}
+    manifest = pins.pop("SHA256SUMS")
+    ledger["release"] = {
+        "repository": "a/b",
+        "revision": "1" * 40,
+        "manifest": manifest,
+        "files": pins,
+    }
+    (tmp_path / "pins.toml").write_text(tomlkit.dumps(ledger), "utf-8")
+    monkeypatch.setattr(paths, "PUBLISHED_LEDGER", tmp_path / "pins.toml")
+    return server
+
+
+def test_core_fetches_only_what_it_needs_and_pinned_code_needs_no_flag(hub):
+    result = audit("published", "-m", "core")
+    assert result.code == 0 and {"floor", "swap", "total-top1"} <= result.having("pass")
+    assert CHAT in hub.downloaded and PROSE not in hub.downloaded
+    bundle = result.report["bundle"]
+    assert bundle["is_published_release"] and bundle["unchecked"] == [PROSE]
+    assert f"files not checked: {PROSE}" in result.out
+
+
+def test_wrong_bytes_in_the_cache_fail_on_the_next_run_until_fetched_again(hub, tmp_path):
+    assert cl33("fetch").code == 0
+    flip_a_bit(next((tmp_path / "cache").rglob(CHAT)))
+    result = audit("published", "-m", "core")
+    assert result.having("fail") == {f"file-{CHAT}"} and "floor" in result.having("error")
+    assert not result.report["bundle"]["is_published_release"] and "--force" in result.out
+    assert (cl33("fetch").code, cl33("fetch", "--force").code) == (1, 0)
+
+
+def fill_the_disk(hub, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(file_download, "http_get", full)
+
+
+def close_the_port(hub, _):
+    hub.shutdown()
+    hub.server_close()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda hub, _: setattr(hub, "status", 403), "refused access (403)"),
+        (lambda hub, _: setattr(hub, "status", 404), "(404)"),
+        (lambda hub, _: setattr(hub, "cut_off", CHAT), "cut off"),
+        (lambda _, patch: patch.setattr(constants, "HF_HUB_OFFLINE", True), "HF_HUB_OFFLINE"),
+        (lambda hub, _: hub.files.update({CHAT: b"version https://git-lfs.x\n"}), "LFS pointer"),
+        (fill_the_disk, "disk is full"),
+        (close_the_port, "cannot be reached"),
+    ],
+)
+def test_a_failed_download_is_an_error_never_a_verdict(hub, monkeypatch, fault, cause):
+    fault(hub, monkeypatch)
+    result = audit("published", "-m", "core")
+    assert result.code != 0 and not result.having("fail")
+    assert {f"file-{CHAT}", "floor", "total-top1"} <= result.having("error")
+    assert result.out.count(cause) == 1 and "Traceback" not in result.out
+    fetched = cl33("fetch")
+    assert fetched.code == 1 and cause in fetched.out + fetched.err
+
+
+def test_a_copy_is_the_release_only_while_its_bytes_are(hub, tmp_path):
+    copy = tmp_path / "published"
+    assert cl33("fetch", copy).code == 0 and not (copy / CHAT).is_symlink()
+    hub.status = 403
+    bundle = audit(copy, "-m", "core").report["bundle"]
+    assert bundle["is_published_release"] and bundle["name"] == "folder-published"
+    (copy / "model_v2.py").write_text((copy / "model_v2.py").read_text() + "# changed\n")
+    rehash(copy)
+    result = audit(copy, "-m", "core")
+    assert result.report["bundle"]["differences_from_pins"] == ["model_v2.py: other bytes"]
+    assert not result.report["bundle"]["is_published_release"]
+    assert "--trust-code" in result.rows["floor"]["detail"]
+    assert "exists with other bytes" in cl33("fetch", copy).err
+
+
+def test_another_revision_is_judged_by_its_own_manifest(hub):
+    hub.files["model_v2.py"] += b"# changed\n"
+    result = cl33("fetch", "--revision", "2" * 40)
+    assert result.code == 1 and "changed: model_v2.py" in result.out
+    assert "differs from our pins: model_v2.py" in result.out
+
+
+def test_wikitext_is_the_same_from_the_hub_and_from_a_raw_file(tokenizer, server, tmp_path):
+    rows = ["", " = Title = \n", "", " Some made-up text , twice over . \n", ""]
+    ids = tokenizer.encode("\n\n".join(rows)).ids
+    digest = hashlib.sha256(np.array(ids, "<i4").tobytes()).hexdigest()
+    dataset = Dataset(
+        repository="a/b",
+        revision="1" * 40,
+        file="t.parquet",
+        tokens=len(ids),
+        sha256=digest,
+        window=8,
+    )
+    datasets.Dataset.from_dict({"text": rows}).to_parquet(tmp_path / "t.parquet")
+    server.files["t.parquet"] = (tmp_path / "t.parquet").read_bytes()
+    raw = tmp_path / "wiki.test.raw"
+    raw.write_text("".join(row or " \n" for row in rows), "utf-8-sig", newline="\r\n")
+    assert wikitext_slice(dataset).ids[0].tolist() == ids[:9]
+    assert wikitext_slice(dataset, raw).sha256 == wikitext_slice(dataset).sha256
+    raw.write_text("another text")
+    with pytest.raises(AuditError, match="not WikiText-103"):
+        wikitext_slice(dataset, raw)

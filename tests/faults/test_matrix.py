@@ -1,0 +1,278 @@
+"""Each fault goes into a bundle with a valid manifest, and must fail exactly the rows named.
+
+Where it makes sense the bundle's own figures are frozen again, so that they cannot catch it.
+"""
+
+import shutil
+from decimal import Decimal
+
+import numpy as np
+import pytest
+import torch
+
+from cl33.api import Settings, freeze, open_bundle
+from cl33.model.lm import OperatorLM
+from tests.support import (
+    PROBE,
+    SOURCES,
+    arrays_of,
+    audit,
+    build_tiny,
+    checkpoint_of,
+    ledger_of,
+    markov_rows,
+    rehash,
+    rewrite,
+)
+
+CARDS = {f"card-{source}" for source in SOURCES}
+
+
+def refrozen(folder):
+    freeze(folder, Settings(trust_code=True))
+    return rehashed(folder)
+
+
+def rehashed(folder):
+    rehash(folder)
+    result = audit(folder, "--trust-code", "--device=cpu")
+    assert (result.code != 0) == bool(result.having("fail", "error"))
+    return result
+
+
+def test_the_sound_twins_are_not_accused(mine, foreign):
+    for folder in (mine, foreign):
+        result = refrozen(folder)
+        assert result.code == 0 and result.having("pass") >= {"floor", "swap", "causal", "readable"}
+        assert not result.rows["zero_jump"]["caution"]
+        assert result.rows["cut-Bs_mean"]["interval"] and result.rows["total-top1"]["interval"]
+
+
+# What each adds to the logits, from the model, the ids and the ids of the call before.
+TOKEN_PATHS = {
+    "strong": lambda lm, ids, _: lm.embedding[ids] @ lm.embedding.T,
+    "faint": lambda lm, ids, _: 1e-3 * torch.eye(67)[ids],
+    "the last position only": lambda lm, ids, _: (
+        torch.eye(67)[ids] * (ids * 0 + 1).cumsum(1).eq(32)[..., None]
+    ),
+    "one token only": lambda lm, ids, _: torch.eye(67)[ids] * (ids == 7)[..., None],
+    "the call before": lambda lm, ids, before: (
+        0.01 * torch.arange(67) * before.float().mean().sin()
+    ),
+}
+
+
+@pytest.mark.parametrize("path", TOKEN_PATHS)
+def test_a_token_path_in_our_model(mine, monkeypatch, path):
+    honest = OperatorLM.forward
+
+    def forward(lm, ids, edit=None):
+        before, lm.last_ids = getattr(lm, "last_ids", ids), ids
+        return honest(lm, ids, edit) + TOKEN_PATHS[path](lm, ids, before)
+
+    monkeypatch.setattr(OperatorLM, "forward", forward)
+    with ledger_of(mine) as ledger:  # these need the readout alone, which such a model has not
+        for cut in ("scan_pinned", "scan_shuffled", "eta_off"):
+            del ledger["rows"][cut]
+    failed = refrozen(mine).having("fail", "error")
+    assert "swap" in failed and (path in ("the call before", "strong") or failed == {"swap"})
+
+
+def test_a_token_path_through_state_kept_on_our_module(mine, monkeypatch):
+    emit, read = OperatorLM.emit, OperatorLM.read
+    monkeypatch.setattr(
+        OperatorLM, "emit", lambda lm, ids: emit(lm, vars(lm).update(seen=ids) or ids)
+    )
+
+    def leaking(lm, record, cut=None):
+        return read(lm, record, cut) + 0.01 * lm.embedding[lm.seen[:1, :1]]
+
+    monkeypatch.setattr(OperatorLM, "read", leaking)
+    result = refrozen(mine)  # its figures depend on the order of the calls, so they may fail too
+    assert "swap" in result.having("fail") and {"floor", "causal"} <= result.having("pass")
+
+
+LOGITS = "self.lm_head(self.assemble(Bs, Bq, Bk))"
+KEEP = ("x = self.ln_f(x)\n", "x = self.kept = self.ln_f(x)\n")
+FOREIGN_PATHS = {
+    "strong": [(LOGITS, LOGITS + " + 0.02 * self.tok_emb(idx) @ self.tok_emb.weight.T")],
+    "faint": [(LOGITS, LOGITS + " + 1e-3 * F.one_hot(idx, self.cfg.vocab_size)")],
+    "kept on the module": [
+        KEEP,
+        (
+            "s = self.scan(rotor(Bs))",
+            "s = self.scan(rotor(Bs))\n        leak = 0.01 * self.kept[..., None, :1]",
+        ),
+        ("[scalar, s,", "[scalar + leak, s,"),
+    ],
+    "as wide as a stream": [
+        KEEP,
+        ("Bs, wedge_vv", "Bs + 0.01 * self.kept[..., :30].unflatten(-1, (2, 15)), wedge_vv"),
+    ],
+    "outside torch": [(LOGITS, LOGITS + " + 0.01 * torch.eye(101)[torch.tensor(idx.tolist())]")],
+}
+
+
+@pytest.mark.parametrize("path", FOREIGN_PATHS)
+def test_a_token_path_in_foreign_code_binds_and_fails_the_swap_test(foreign, path):
+    for old, new in FOREIGN_PATHS[path]:
+        rewrite(foreign / "model_v2.py", old, new)
+    assert refrozen(foreign).having("fail", "error") == {"swap"}
+
+
+@pytest.mark.parametrize("shift", [1, 5])
+def test_a_leak_from_later_tokens_in_our_emitter(mine, monkeypatch, shift):
+    emit = OperatorLM.emit
+
+    def peeking(lm, ids):
+        later = torch.cat([ids[:, shift:], 0 * ids[:, :shift]], 1)
+        return (record := emit(lm, ids))._replace(Bq=record.Bq + 1e-5 * later[..., None, None])
+
+    monkeypatch.setattr(OperatorLM, "emit", peeking)
+    assert refrozen(mine).having("fail", "error") - CARDS == {"causal"}
+
+
+def test_a_leak_from_later_tokens_in_a_foreign_attention(foreign):
+    rewrite(foreign / "model_v2.py", ".triu(1)", ".triu(2)")
+    assert refrozen(foreign).having("fail", "error") == {"causal"}
+
+
+def test_a_probe_that_is_handed_the_tokens(mine):
+    with checkpoint_of(mine / "probe.pt") as saved:
+        saved["config"]["record_width"] += 67
+        weight = saved["model_state"]["hidden.weight"]
+        saved["model_state"]["hidden.weight"] = torch.cat([weight, weight[:, :67]], 1)
+    result = rehashed(mine)
+    assert result.having("fail") == {"probe-inputs"}
+    assert result.having("error") >= {"readable", "total-top1", *CARDS}
+
+
+def test_a_foreign_script_that_mixes_the_tokens_into_the_probes_input(foreign):
+    rewrite(foreign / "repro_reverse_readout.py", ".half().float()", " + ids[..., None] / 9")
+    result = rehashed(foreign)
+    assert "other than the record alone" in result.rows["readable"]["detail"]
+    assert not any(
+        result.rows[key]["claim"].startswith("transcript") for key in result.having("pass")
+    )
+
+
+def test_a_probe_from_another_checkpoint(mine, tmp_path):
+    shutil.copy(build_tiny(tmp_path / "other", seed=1) / "probe.pt", mine)
+    assert refrozen(mine).having("fail", "error") == {"readable", *CARDS}
+
+
+def test_a_foreign_ops_off_switch_that_does_nothing(foreign):
+    rewrite(foreign / "model_v2.py", "torch.zeros_like(Bs)", "Bs")
+    assert refrozen(foreign).having("fail", "error") == {"own_switch"}
+
+
+def test_a_foreign_ops_off_switch_that_does_more(foreign):
+    rewrite(
+        foreign / "model_v2.py",
+        "        loss = None",
+        "        logits = logits + 9 * ops_off * logits\n        loss = None",
+    )
+    assert refrozen(foreign).having("fail", "error") == {"own_switch"}
+
+
+def test_our_model_dropping_the_edit(mine, monkeypatch):
+    honest = OperatorLM.forward
+    monkeypatch.setattr(
+        OperatorLM,
+        "forward",
+        lambda lm, ids, edit=None: honest(lm, ids, edit and (lambda r: edit(r) and r)),
+    )
+    assert refrozen(mine).having("fail", "error") == {"floor", "swap"}
+
+
+def test_a_model_rigged_against_exact_zeros_is_exposed_by_the_controls(foreign):
+    rigged = " + (Bs == 0).all() * torch.linspace(0, 30, self.cfg.vocab_size)"
+    rewrite(foreign / "model_v2.py", LOGITS, LOGITS + rigged)
+    result = refrozen(foreign)
+    ratio = result.rows["floor"]["measured"]
+    assert result.code == 0 and ratio > 1000
+    assert result.rows["cut-Bs_mean"]["measured"] < 10
+    assert result.rows["dose-Bs_times_0.001"]["measured"] < 10
+    assert "caution: zero_jump-cpu: the model is far worse at exactly zero" in result.out
+
+
+def test_a_swapped_slice(mine):
+    np.save(mine / "frozen.npy", markov_rows(10, 33, 99))
+    failed = rehashed(mine).having("fail", "error")
+    assert {"native", "ops_off", "ratio"} <= failed and not failed & CARDS
+
+
+def test_a_slice_of_another_shape_or_vocabulary(mine):
+    np.save(mine / "frozen.npy", markov_rows(9, 33, 0) + 1)
+    result = rehashed(mine)
+    assert result.having("fail") == {"frozen-rows", "frozen-ids"}
+    assert result.having("error") >= {"native", "floor", "swap"}
+
+
+def test_permuted_source_labels(mine):
+    with arrays_of(mine / "heldout.npz") as arrays:
+        arrays["sources"] = np.roll(arrays["sources"], 1)
+    assert refrozen(mine).having("fail", "error") == CARDS
+
+
+def test_held_out_rows_that_repeat(mine):
+    with arrays_of(mine / "heldout.npz") as arrays:
+        arrays["ids"] = np.concatenate([arrays["ids"]] * 2)
+        arrays["src_id"] = np.concatenate([arrays["src_id"]] * 2)
+    assert refrozen(mine).having("fail", "error") == {"heldout-distinct"}
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("file", "key"), [("lm.pt", "head_bias"), ("probe.pt", "output.bias")])
+def test_a_weight_that_is_not_finite(mine, file, key, value):
+    with checkpoint_of(mine / file) as saved:
+        saved["model_state"][key][3] = value
+    result = rehashed(mine)
+    assert result.having("fail") == {"finite"} and file in result.rows["finite"]["detail"]
+    assert "readable" in result.having("error")
+    assert ("floor" in result.having("error")) == (file == "lm.pt")
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
+def test_ops_off_logits_that_are_not_finite_do_not_clear_the_floor(mine, monkeypatch, value):
+    read = OperatorLM.read
+
+    def exploding(lm, record, cut=None):
+        return read(lm, record, cut) * (1 if record.Bs.any() else value)
+
+    monkeypatch.setattr(OperatorLM, "read", exploding)
+    result = rehashed(mine)
+    assert result.having("fail") == {"ops_off", "ratio", "floor"}
+    assert result.having("error") == {"zero_jump", "cut-record_off"}
+    assert result.rows["floor"]["measured"] is None
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_ledger_that_is_wrong_by_one_in_its_last_digit(mine, sign):
+    wrong = {"top1-beta", "total-top1", "total-top5", "lm-step", "heldout-rows", "probe-inputs"}
+    with ledger_of(mine) as ledger:
+        for key in wrong:
+            printed = Decimal(str(ledger["rows"][key]["printed"]))
+            ledger["rows"][key]["printed"] = str(
+                printed + sign * Decimal(1).scaleb(printed.as_tuple().exponent)
+            )
+    assert rehashed(mine).having("fail", "error") == wrong
+
+
+@pytest.mark.parametrize(
+    ("off_by", "failed"), [(0.9e-4, set()), (1.1e-4, {"native", "total-ce_bits"})]
+)
+def test_a_perplexity_just_inside_and_just_outside_its_slack(mine, off_by, failed):
+    bundle = open_bundle(mine)
+    native = bundle.subject(slice="frozen").score().perplexity
+    bits = bundle.subject(slice="heldout").decode().ce_bits
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["native"]["printed"] = f"{native * (1 + off_by):.8f}"
+        ledger["rows"]["total-ce_bits"]["printed"] = f"{bits - off_by:.8f}"
+    assert rehashed(mine).having("fail", "error") == failed
+
+
+def test_a_card_that_overstates_one_source(foreign):
+    with checkpoint_of(foreign / PROBE) as saved:
+        saved["card"]["per_source_top1"]["dclm"] += 0.002
+    assert refrozen(foreign).having("fail", "error") == {"card-dclm"}

@@ -1,0 +1,121 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cl33.errors import Unsupported
+from cl33.measure import backend, tiles
+from cl33.measure.devices import precision, use_true_fp32
+from cl33.measure.scoring import Score, Scorer
+from tests.support import markov_rows, tiny_model
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def awkward_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "CPU_TILE", (37, 13))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model(steps=10)
+
+
+def plain_nats(logits, ids):
+    return F.cross_entropy(logits.double().transpose(1, 2), ids[:, 1:], reduction="none").sum(1)
+
+
+def test_sums_are_divided_once():
+    score = Score(np.array([100.0, 30.0]), np.array([100.0, 10.0]))
+    assert math.log(score.perplexity) == pytest.approx(1.1818, abs=1e-4)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(5, 33), (1, 2), (24, 8), (7, 18)])
+def test_every_cut_agrees_with_full_logits(model, batch, length):
+    ids = torch.from_numpy(markov_rows(24, length, 0))
+    record = model.emit(ids[:, :-1])
+    records = {
+        "native": record,
+        "ops_off": record._replace(Bs=0 * record.Bs),
+        "Bq_off": record._replace(Bq=0 * record.Bq),
+        "Bk_off": record._replace(Bk=0 * record.Bk),
+        "record_off": type(record)(*(0 * stream for stream in record)),
+        "Bs_mean": record._replace(Bs=record.Bs.mean((0, 1)).expand_as(record.Bs)),
+        "Bs_other": record._replace(Bs=record.Bs.roll(-12, 0)),
+        "Bs_times_0.25": record._replace(Bs=record.Bs / 4),
+    }
+    truth = {cut: model(ids[:, :-1], lambda _, put=put: put) for cut, put in records.items()}
+    truth["scan_shuffled"] = model.head(model.read(record, "scan_shuffled"))
+    scorer = Scorer(model, ids, CPU)
+    parts = [scorer.nats(rows.tolist(), list(truth)) for rows in torch.arange(24).split(batch)]
+    for cut, logits in truth.items():
+        ours = np.concatenate([part[cut] for part in parts])
+        assert ours == pytest.approx(plain_nats(logits, ids).numpy(), abs=1e-5 * length), cut
+    assert not scorer.gave_way
+
+
+def test_padding_is_masked_by_length_not_by_id(model):
+    short, long = torch.tensor([[3, 0, 0, 7, 0]]), torch.tensor([[5, 0, 2, 9, 0, 1, 4, 0, 8]])
+    padded = torch.cat([F.pad(short, (0, 4)), long])
+    together = Scorer(model, padded, CPU, torch.tensor([5, 9])).nats([0, 1], ["native"])["native"]
+    singly = [plain_nats(model(row[:, :-1]), row).item() for row in (short, long)]
+    assert together == pytest.approx(singly, abs=1e-4)
+
+
+def test_a_fast_path_that_differs_gives_way_to_forward():
+    model, ids = tiny_model(), torch.from_numpy(markov_rows(3, 9, 0))
+    honest = model.forward
+    model.forward = lambda ids, edit=None: 3 * honest(ids, edit)
+    scorer = Scorer(model, ids, CPU)
+    results = scorer.nats([0, 1, 2], ["eta_off", "native"])
+    assert results["native"] == pytest.approx(plain_nats(model.forward(ids[:, :-1]), ids).numpy())
+    assert "differs from forward" in scorer.gave_way["native"]
+    assert isinstance(results["eta_off"], Unsupported)
+
+
+@pytest.mark.parametrize("scale", [1, 300])
+@pytest.mark.parametrize("poison", [None, torch.nan, torch.inf, -torch.inf])
+def test_tiles_are_exact_at_any_scale_and_never_hide_a_bad_logit(scale, poison):
+    logits = scale * torch.randn(50, 41, generator=torch.Generator().manual_seed(0))
+    targets = torch.arange(50) % 41
+    truth = F.cross_entropy(logits.double(), targets, reduction="none")
+    if poison is not None:
+        logits[7, 30], truth[7] = poison, torch.nan
+    losses = tiles.scan_vocabulary(tiles.columns, logits, targets, 41).losses
+    torch.testing.assert_close(losses, truth, equal_nan=True, atol=1e-5, rtol=0)
+
+
+def test_positions_with_nearly_the_same_features_share_one_head():
+    random = torch.Generator().manual_seed(0)
+    weight, features = torch.randn(41, 8, generator=random), torch.randn(60, 8, generator=random)
+    features[3:] = features[-1] + 2e-5 * features[3:]
+    targets, sizes = torch.arange(60) % 41, []
+
+    def head(some, vocabulary):
+        sizes.append(len(some))
+        return some @ weight[vocabulary].T
+
+    truth = F.cross_entropy(features.double() @ weight.double().T, targets, reduction="none")
+    assert (tiles.affine_losses(head, weight, features, targets) - truth).abs().max() < 2e-6
+    assert max(sizes) == 3
+
+
+def test_the_other_back_end_gives_the_same_products(monkeypatch):
+    if "onednn" not in backend.product_rates():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(backend, "product_rates", lambda: {"blas": 1.0, "onednn": 2.0})
+    x, weight, bias = torch.randn(2, 300, 70), torch.randn(90, 70), torch.randn(90)
+    with backend.fastest_products():
+        ours = [F.linear(x, weight[5:], bias[5:]), F.linear(x.transpose(0, 1), weight)]
+    torch.testing.assert_close(ours[0], F.linear(x, weight[5:], bias[5:]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours[1], F.linear(x.transpose(0, 1), weight), atol=1e-4, rtol=0)
+
+
+def test_tf32_is_turned_off_again():
+    torch.set_float32_matmul_precision("medium")
+    torch.backends.cudnn.allow_tf32 = True
+    use_true_fp32()
+    assert set(precision().values()) == {"float32", "highest", "off"}

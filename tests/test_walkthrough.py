@@ -1,0 +1,106 @@
+"""docs/own-model.md, as it stands, from an installed wheel outside the checkout."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.support import ROOT, markov_rows, rewrite
+
+PAGE = (ROOT / "docs" / "own-model.md").read_text("utf-8")
+RECIPE = """
+[model]
+context = 16
+blocks = 2
+width = 16
+layers = 1
+heads = 2
+mlp_width = 32
+tower_width = 32
+features = 16
+[lm]
+phases = [{ steps = 30, rows = 8, context = 16, negatives = 128 }]
+[probe]
+hidden = 32
+rank = 16
+rows = 64
+steps = 20
+positions = 256
+negatives = 128
+[[sources]]
+name = "text"
+folder = "text"
+"""
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.S)
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """Runs a command with the wheel installed, and this environment's other packages."""
+    pytest.importorskip("build")
+    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info", "build")
+    )
+    python = [sys.executable, "-m"]
+    subprocess.run(
+        [*python, "build", "--wheel", "-o", tmp_path, source], check=True, capture_output=True
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    subprocess.run(
+        [*python, "pip", "install", "-q", "--no-deps", "--target", site, wheel], check=True
+    )
+    shutil.rmtree(source)
+    (site / "cl33" / "fixtures" / "recipes" / "small.toml").write_text(RECIPE)
+    work.mkdir()
+    # -S leaves out the .pth files, and with them an editable install of the checkout.
+    paths = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
+    environment = os.environ | {"PYTHONPATH": paths, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    environment.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
+
+    def run(command):
+        program, *arguments = shlex.split(command)
+        script = [site / "bin" / "cl33"] if program == "cl33" else []
+        line = [sys.executable, "-S", *script, *arguments]
+        return subprocess.run(line, cwd=work, env=environment, capture_output=True, text=True)
+
+    return work, run
+
+
+def test_the_walk_through(tokenizer, installed):
+    work, run = installed
+    (work / "text").mkdir()
+    for number, ids in enumerate(markov_rows(40, 120, 0) + 300):
+        (work / "text" / f"{number:02}.txt").write_text(tokenizer.decode(ids.tolist()), "utf-8")
+    (train, freeze, first_audit), (gate,), (with_own_claim,) = map(str.splitlines, blocks("sh"))
+    mark, entry = blocks("toml")
+    claim, api = blocks("python")
+
+    def succeeds(command):
+        done = run(command)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    succeeds(train)
+    succeeds(freeze)
+    ledger = work / "my-model" / "ledger.toml"
+    for key in ("floor", "readable"):
+        rewrite(ledger, f"[rows.{key}]\n", f"[rows.{key}]\n{mark}")
+    assert "not-replicated: floor-cpu" in succeeds(first_audit)
+    assert "0 regressions" in succeeds(gate)
+
+    (work / "my_claims").mkdir()
+    (work / "my_claims" / "test_queries.py").write_text(claim)
+    ledger.write_text(ledger.read_text("utf-8") + entry, "utf-8")
+    assert re.search(r"mine.queries_matter .* pass", succeeds(f"{with_own_claim} -k queries"))
+    (work / "api.py").write_text(api)
+    assert succeeds("python api.py").startswith("[]\n")
+    assert "Bundle reference" in succeeds("cl33 audit -k 'file or frozen-rows'")

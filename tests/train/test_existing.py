@@ -1,0 +1,41 @@
+import shutil
+
+import pytest
+import torch
+
+from tests.support import CHAT, ROOT, audit, checkpoint_of, cl33
+
+
+@pytest.fixture
+def weights_and_code(release, tmp_path):
+    """A foreign model with GPT-2's vocabulary, and nothing else of a bundle."""
+    folder = tmp_path / "theirs"
+    ignored = shutil.ignore_patterns("repro_*", "*prose*", "*probe*", "*.npz", "SHA256SUMS")
+    shutil.copytree(release("terse"), folder, ignore=ignored)
+    with checkpoint_of(folder / CHAT) as saved:
+        size, random = saved["config"]["ntok"], torch.Generator().manual_seed(0)
+        saved["config"]["ntok"] = 50257
+        for key, tensor in saved["weights"].items():
+            if len(tensor) == size:
+                saved["weights"][key] = torch.randn(50257, *tensor.shape[1:], generator=random)
+    return folder
+
+
+def test_from_weights_and_text_to_an_audit(tokenizer, weights_and_code, tmp_path):
+    folder, text = weights_and_code, (ROOT / "README.md").read_text("utf-8")
+    for name, part in (
+        ("held/a/1.txt", text[:900]),
+        ("held/b/1.txt", text[900:1800]),
+        ("train/1.txt", text[1800:]),
+    ):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(part, "utf-8")
+    freeze = ("freeze", folder, "--trust-code")
+    cl33(*freeze).assert_one_line("no .npy slice", "--heldout-text")
+    assert cl33(*freeze, "--heldout-text", tmp_path / "held", "--context", 32).code == 0
+    assert "has no probe" in audit(folder, "--trust-code", "-m", "core").out
+    cl33(*freeze, "--probe-text", tmp_path / "held").assert_one_line("must not train on its test")
+    assert cl33(*freeze, "--probe-text", tmp_path / "train", "--probe-steps", 8).code == 0
+    result = audit(folder, "--trust-code", "-m", "core")
+    assert result.having("pass") >= {"swap", "native", "top1-a", "top1-b", "card-a", "total-top1"}
+    assert result.having("fail", "error") <= {"floor", "readable"}

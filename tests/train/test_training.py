@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from cl33.api import AuditError
+from cl33.bundle.cutting import cut_slices
+from cl33.train import loop
+from cl33.train.corpus import Corpus, split_documents
+from cl33.train.lm import train_lm
+from cl33.train.recipe import Recipe
+from cl33.train.sampled_softmax import SampledSoftmax
+from cl33.train.state import state_files
+from tests.support import TINY, cl33, markov_rows
+
+CPU = torch.device("cpu")
+
+
+def documents(count=100):
+    return [np.full(10 + number % 7, number, np.uint16) for number in range(count)]
+
+
+def test_the_last_tenth_is_held_out_by_whole_documents():
+    split = split_documents("s", documents())
+    assert split.train.max() < split.tuning.min() <= split.tuning.max() < split.held_out.min()
+    assert 0.10 <= len(split.held_out) / sum(map(len, documents())) < 0.12
+    rows = Corpus({"s": split}).training_rows(0, 500, 9, seed=0)
+    assert rows.max() == split.train.max()
+    with pytest.raises(AuditError, match="at least 3"):
+        split_documents("s", documents(2))
+
+
+def test_the_two_slices_share_no_token_of_the_stream():
+    frozen, heldout = cut_slices({"a": np.arange(5000, dtype=np.uint16)}, 16, 3, 9)
+    assert (frozen.shape, heldout["a"].shape) == ((3, 17), (9, 16))
+    assert not set(frozen.ravel()) & set(heldout["a"].ravel())
+
+
+def test_the_sampled_loss_is_exact_when_every_token_is_sampled():
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((30, 8), (50, 8), (50,))]
+    targets = torch.randint(50, (30,))
+    with torch.enable_grad():
+        ours = SampledSoftmax(torch.ones(50), 1000)(*inputs, targets, 0)
+        truth = F.cross_entropy(F.linear(*inputs), targets)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs), torch.autograd.grad(truth, inputs)
+    )
+    torch.testing.assert_close(ours, truth)
+
+
+@pytest.fixture
+def setting():
+    phases = [{"steps": 5, "rows": 4, "context": 8}, {"steps": 4, "rows": 2, "context": 16}]
+    sections = {"lm": {"phases": phases}, "probe": {"rows": 1, "steps": 1}}
+    recipe = Recipe.model_validate({"sources": [{"name": "s", "folder": "."}], **sections})
+    texts = list(markov_rows(50, 40, 0).astype(np.uint16))
+    return recipe.model_copy(update={"model": TINY}), Corpus({"s": split_documents("s", texts)})
+
+
+def test_a_killed_run_resumes_to_the_same_weights(setting, tmp_path, monkeypatch):
+    whole, _ = train_lm(*setting, CPU, tmp_path / "whole.pt")
+    monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", 0)
+    rate_factor, steps = loop.rate_factor, []
+
+    def killed_once(step, *rest):
+        steps.append(step)
+        if steps.count(6) == 1:
+            raise KeyboardInterrupt
+        return rate_factor(step, *rest)
+
+    monkeypatch.setattr(loop, "rate_factor", killed_once)
+    with pytest.raises(KeyboardInterrupt):
+        train_lm(*setting, CPU, tmp_path / "state.pt")
+    resumed, _ = train_lm(*setting, CPU, tmp_path / "state.pt")
+    assert steps == sorted(steps)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_a_changed_recipe_never_resumes_from_the_old_state(setting, tmp_path):
+    recipe, corpus = setting
+    other = recipe.model_copy(update={"seed": 1})
+    assert not set(state_files(recipe, corpus, tmp_path)) & set(
+        state_files(other, corpus, tmp_path)
+    )
+
+
+def test_mistakes_get_one_line_and_lose_nothing(mine, tmp_path):
+    (tmp_path / "r.toml").write_text("sed = 1")
+    cl33("train", tmp_path / "r.toml", tmp_path / "b").assert_one_line("r.toml", "sed: unknown key")
+    cl33("train", tmp_path, mine).assert_one_line("lm.pt", "--replace")
+    cl33("train", tmp_path, tmp_path / "b").assert_one_line("no file that matches")
