@@ -16,7 +16,7 @@ from cl33.audit.render.terminal import comparison_lines, report_lines
 from cl33.audit.report import KINDS, BundleFacts, CoverageEntry, Report, Row
 from cl33.audit.state import State
 from cl33.bundle.bundle import PUBLISHED, differences_from_pins, has_release_names
-from cl33.bundle.ledger import published_release
+from cl33.bundle.ledger import published_ledger, published_release
 from cl33.errors import AuditError
 
 MEASURING = ("measurement", "control")
@@ -122,7 +122,7 @@ class Recorder:
             rows=rows,
             coverage=[
                 CoverageEntry(id=key, **entry.model_dump())
-                for key, entry in bundle.ledger.coverage.items()
+                for key, entry in (bundle.ledger.coverage or published_ledger().coverage).items()
             ],
             problems=problems,
             notes=self._notes(),

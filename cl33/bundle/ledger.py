@@ -3,6 +3,7 @@
 import math
 import re
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from cl33.bundle.manifest import inside_name
 from cl33.bundle.printed import Span, read_printed
 
 FORMAT = 1
+_PUBLISHED = "published:"  # before a key of the published ledger, in `given`
 # A miss on one of these is always a failure.
 UNCONDITIONAL = (
     "integrity.",
@@ -158,6 +160,7 @@ class Ledger(Section):
     format: int = FORMAT
     name: Name = "unnamed"  # reports of one name can be compared with each other
     adapter: FileName | None = None
+    card_arithmetic: bool = False  # adds the published ledger's arithmetic, which needs no file
     release: Release | None = None
     checkpoints: dict[Name, CheckpointEntry] = Field(default_factory=dict)
     slices: dict[Name, SliceEntry] = Field(default_factory=dict)
@@ -182,7 +185,7 @@ class Ledger(Section):
                 if name in rows:
                     raise ValueError(f"rows.{name}: two entries have this key")
                 rows[name] = one
-        return {**data, "rows": rows}
+        return {**data, "rows": rows | (_card_arithmetic() if data.get("card_arithmetic") else {})}
 
     @model_validator(mode="after")
     def _references_hold(self) -> Self:
@@ -201,7 +204,8 @@ class Ledger(Section):
         def span(term: int | str) -> Span:
             if isinstance(term, int):
                 return Span(term, term, term)
-            if (row := self.rows.get(term)) and row.printed:
+            rows = published_ledger().rows if term.startswith(_PUBLISHED) else self.rows
+            if (row := rows.get(term.removeprefix(_PUBLISHED))) and row.printed:
                 return read_printed(row.printed, row.digits)
             return read_printed(term)
 
@@ -212,7 +216,24 @@ def read_ledger(path: Path) -> Ledger:
     return read_toml(path, Ledger)
 
 
+_read_once = cache(read_ledger)
+
+
+def published_ledger() -> Ledger:
+    return _read_once(paths.PUBLISHED_LEDGER)
+
+
 def published_release() -> Release:
-    release = read_ledger(paths.PUBLISHED_LEDGER).release
+    release = published_ledger().release
     assert release
     return release
+
+
+def _card_arithmetic() -> dict[str, Entry]:
+    rows = published_ledger().rows
+
+    def borrowed(entry: Entry) -> Entry:
+        given = (f"{_PUBLISHED}{term}" if term in rows else term for term in entry.given)
+        return entry.model_copy(update={"given": tuple(given)})
+
+    return {f"paper-{key}": borrowed(row) for key, row in rows.items() if row.basis == "arithmetic"}

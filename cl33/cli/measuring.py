@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cl33 import paths
-from cl33.bundle.ledger import read_ledger
+from cl33.bundle.ledger import published_ledger
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File
 from cl33.cli.common import Adapter, AsJson, Device, TrustCode, say, settings, show
@@ -39,7 +39,7 @@ def _rows(
     window = min(WINDOW, subject.model.context)
     if text_file:
         return text_slice(text_file, window, subject.tokenizer)
-    slices = read_ledger(paths.PUBLISHED_LEDGER).slices.values()
+    slices = published_ledger().slices.values()
     dataset = next(entry.wikitext for entry in slices if entry.wikitext)
     return wikitext_slice(dataset, wikitext, window, subject.tokenizer)
 

@@ -13,9 +13,10 @@ from cl33.measure.protocol import Decoder
 from cl33.measure.tiles import Scan, scan_vocabulary
 from cl33.record import Record
 
-# A position whose token and closest rival have logits this near may count either way ...
-TIE_MARGIN = 1e-4
-# ... unless more than this share of positions tie: a probe that says nothing ties everywhere.
+# A position whose token and closest rival have logits this near may count either way: another fp32
+# kernel tips some of a record's floats over a float16 boundary, which moves logits by about this.
+TIE_MARGIN = 1e-3
+# But not if more than this share of positions tie: a probe that says nothing ties everywhere.
 MAX_TIED_SHARE = 1e-3
 
 # A decoded row is these sums, and then its predicted ids.

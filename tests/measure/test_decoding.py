@@ -36,9 +36,9 @@ def decoded(logits, ids):
 
 def test_a_near_tie_may_count_either_way():
     logits = 5 * torch.eye(10)
-    logits[3, 4] = 5 + 5e-5
-    assert decoded(logits, torch.arange(10)).top1.reach == (0.9, 1.0)
     logits[3, 4] = 5 + 5e-4
+    assert decoded(logits, torch.arange(10)).top1.reach == (0.9, 1.0)
+    logits[3, 4] = 5 + 2e-3
     assert decoded(logits, torch.arange(10)).top1.reach == (0.9, 0.9)
 
 

@@ -10,7 +10,7 @@ HEADINGS: dict[Kind, str] = {
     "measurement": "Measurements",
     "control": "Controls (our protocol; they inform, and are never a pass)",
     "witness": "The author's own scripts (their figures, not ours)",
-    "arithmetic": "Arithmetic on the card (no weights involved)",
+    "arithmetic": "Arithmetic on the paper's card (no weights involved)",
 }
 CLAIMS_FIRST: tuple[Kind, ...] = ("measurement", "control", "witness", "integrity", "arithmetic")
 BASES = {
