@@ -15,7 +15,7 @@ def test_top1_is_what_the_probes_card_stores(
     subject: Subject, decoding: Decoding, expected: Expected
 ) -> None:
     measured, stored = decoding.of_source(expected.of).top1, subject.stored_top1(expected.of)
-    gap = measured.distance(Figure(round(stored, 3)))
+    gap = measured.distance(round(stored, 3), round(stored, 3))
     expected.check(Figure(gap, "rate"), f"top-1 is {measured:.4f}, and the card has {stored:.3f}")
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cl33.measure.decoding import Decoding
 
 EXPECTED = pytest.StashKey[Expected]()
-PASSAGE_TOKENS = 96
+PASSAGE_TOKENS = 192
 NO_GPU = "no CUDA GPU"
 
 

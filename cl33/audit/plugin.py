@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_report_header(config: pytest.Config) -> str:
     bundle = config.stash[STATE].bundle
-    return f"cl33: bundle {bundle.name}, ledger {bundle.ledger.name}"
+    return visible(f"cl33: bundle {bundle.name}, ledger {bundle.ledger.name}")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -70,14 +70,14 @@ def judge(case: Case, figure: Figure, note: str = "") -> Row:
         return case.row("fail" if failed else "error", detail=detail, **limits)
 
     # Ties count either way for a printed figure. A threshold gets no such benefit.
-    least, most = figure.reach if entry.printed or case.kind == "arithmetic" else (value, value)
-    distance = max(low - most, least - high, 0.0)
+    lenient = entry.printed or case.kind == "arithmetic"
+    distance = (figure if lenient else Figure(value)).distance(low, high)
     verdict: Verdict = "pass" if entry.bounds else "reported"
     detail = ""
     if distance > _HAIR * abs(value):
         excused = entry.fail_below is None or value >= entry.fail_below
         verdict = entry.on_miss if entry.on_miss and excused else "fail"
-        side = "below" if most < low else "above"
+        side = "below" if value < low else "above"
         measured = figure_text(value, figure.unit, case.expected)
         away = (
             f"{math.ceil(distance):,}"

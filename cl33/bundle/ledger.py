@@ -158,7 +158,7 @@ class Coverage(Section):
 
 class Ledger(Section):
     format: int = FORMAT
-    name: Name = "unnamed"  # reports of one name can be compared with each other
+    name: str = "unnamed"  # reports of one name can be compared with each other
     adapter: FileName | None = None
     card_arithmetic: bool = False  # adds the published ledger's arithmetic, which needs no file
     release: Release | None = None
@@ -171,7 +171,7 @@ class Ledger(Section):
     @classmethod
     def _fan_out(cls, data: dict[str, Any]) -> dict[str, Any]:
         """An entry whose `of` is a list stands for one entry an item, keyed `key-item`."""
-        if data.get("format", FORMAT) != FORMAT:
+        if str(data.get("format", FORMAT)) != str(FORMAT):
             raise ValueError(f"format {data['format']}: this cl33 reads format {FORMAT}; upgrade")
         if not isinstance(data.get("rows"), dict):
             return data

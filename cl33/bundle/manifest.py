@@ -15,7 +15,7 @@ MAX_MANIFEST_BYTES = 1 << 20
 _HASH = r"(?P<hash>[0-9a-fA-F]{64})"
 _DIALECTS = (
     re.compile(rf"{_HASH}[ \t][ *]?(?P<name>.+)"),
-    re.compile(rf"SHA(?:2-)?256 ?\((?P<name>.+)\) ?= ?{_HASH}\s*"),
+    re.compile(rf"SHA(?:2-)?256 ?\((?P<name>.+)\) ?= ?{_HASH}"),
 )
 _ESCAPES = {"\\": "\\", "n": "\n", "r": "\r"}
 
@@ -24,7 +24,7 @@ def read_manifest(path: Path) -> dict[str, str]:
     """File name → lower-case hash."""
     hashes: dict[str, str] = {}
     for number, line in enumerate(read_text(path, MAX_MANIFEST_BYTES).split("\n"), 1):
-        line = line.lstrip()
+        line = line.strip()
         if not line or line.startswith("#"):
             continue
         try:
@@ -60,7 +60,10 @@ def inside_name(name: str) -> str:
 def format_manifest(hashes: dict[str, str]) -> str:
     def line(name: str) -> str:
         escaped = name.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
-        return ("\\" if escaped != name else "") + f"{hashes[name]}  {escaped}\n"
+        mark = "\\" if escaped != name else ""
+        if name != name.rstrip():  # in the usual form its last spaces would be lost
+            return f"{mark}SHA256 ({escaped}) = {hashes[name]}\n"
+        return f"{mark}{hashes[name]}  {escaped}\n"
 
     return "".join(map(line, sorted(hashes)))
 

@@ -48,7 +48,8 @@ class Witness:
             native, off = self.subject.score().perplexity, self.subject.score("ops_off").perplexity
             ours = [native, off, off / native]
         gaps = (
-            mine.distance(other) / max(other, 1) for mine, other in zip(ours, theirs, strict=True)
+            mine.distance(*other.reach) / max(other, 1)
+            for mine, other in zip(ours, theirs, strict=True)
         )
         return Figure(max(gaps, key=lambda gap: (gap != gap, gap)), "gap")
 

@@ -95,4 +95,6 @@ class Decoding:
         sure, possible = self._sums(f"{name}_sure").sum(), self._sums(f"{name}_possible").sum()
         few_ties = possible - sure <= max(1, MAX_TIED_SHARE * self.positions)
         reach = (float(sure / self.positions), float(possible / self.positions))
-        return Figure.pooled(self._sums(name), self._counts, "rate", reach if few_ties else None)
+        figure = Figure.pooled(self._sums(name), self._counts, "rate", reach if few_ties else None)
+        figure.grain = 1 / self.positions
+        return figure

@@ -1,5 +1,6 @@
 """A measured number that remembers its unit and the per-row sums behind it."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, Self
@@ -21,11 +22,12 @@ class Figure(float):
     """Dividing or subtracting two figures of the same rows pairs them, row for row.
 
     `reach` is the span of values that the measurement cannot tell apart: near-ties in a count, or
-    the rounding of printed inputs.
+    the rounding of printed inputs. A rate can only take whole steps of `grain` within it.
     """
 
     unit: Unit
     reach: tuple[float, float]
+    grain: float = 0.0
     rows: int
     statistic: Statistic | None
 
@@ -74,10 +76,15 @@ class Figure(float):
             return Figure(value, unit)
         return Figure(value, unit, None, self.rows, lambda rows: combine(left(rows), right(rows)))
 
-    def distance(self, other: "Figure") -> float:
-        """From the nearest value that one may be to the nearest that the other may be."""
-        (low, high), (other_low, other_high) = self.reach, other.reach
-        return float(np.max([low - other_high, other_low - high, 0 * (self + other)]))
+    def distance(self, low: float, high: float) -> float:
+        """From the nearest value that the figure may be, to a range. NaN if it is not finite."""
+        least, most = self.reach
+        nearest = min(max(low, least), most)
+        options = [nearest]
+        if self.grain and math.isfinite(nearest):
+            steps = round((nearest - least) / self.grain, 6)
+            options = [least + self.grain * whole(steps) for whole in (math.floor, math.ceil)]
+        return min(max(low - value, value - high, 0.0) for value in options) + 0 * self
 
     def interval(self) -> tuple[float, float] | None:
         """A 95 % percentile bootstrap over rows, or None where there are too few.

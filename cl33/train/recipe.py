@@ -15,7 +15,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Source(Section):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+    name: Annotated[str, Field(min_length=1)]
     folder: Path | None = None  # relative to the recipe
     pypi: str | None = None
     debian: str | None = None

@@ -18,7 +18,7 @@ H = hashlib.sha256(b"x").hexdigest()
         f"{H}  a b.pt\n",
         f"{H}  a b.pt",
         f"\ufeff{H}  a b.pt\r\n",
-        f"{H} *a b.pt\n",
+        f"{H} *a b.pt  \n",
         f"{H} a b.pt\n",
         f"{H}\ta b.pt\n",
         f"  {H.upper()}  ./a b.pt\n\n",

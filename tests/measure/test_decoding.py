@@ -60,3 +60,11 @@ def test_baselines_known_by_construction():
     assert baselines.top1_by_frequency(decoding, "1") == pytest.approx(1 / 3)
     assert baselines.top1_by_frequency(decoding, "2_up") == 1
     assert baselines.shuffled_top1(decoded(5 * torch.eye(200), torch.arange(200))) < 0.03
+
+
+def test_a_tie_reaches_only_what_whole_positions_can_give():
+    logits = 5 * torch.eye(10)
+    logits[3, 4] = 5
+    top1 = decoded(logits, torch.arange(10)).top1
+    assert top1.distance(0.895, 0.905) == top1.distance(0.995, 1.005) == 0
+    assert top1.distance(0.945, 0.955) == pytest.approx(0.045)

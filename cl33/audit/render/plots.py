@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from cl33.audit.render.words import figure_text, visible
 from cl33.audit.report import Report, Row
@@ -90,7 +90,9 @@ def _damage(rows: list[Row]) -> Plot | None:
         _log_axis(axes, "x")
         axes.set_xlabel("perplexity (log scale)")
 
-    caption = "Filled: the claim. Hollow: our controls. Lines are 95 % intervals."
+    caption = (
+        "Filled: the claim. Hollow: controls. Lines: 95 % intervals (of the ratio, for a cut)."
+    )
     return Plot("Native against ops-off", caption, _svg(draw, len(points)))
 
 
@@ -165,7 +167,7 @@ def _dots(axes: Axes, points: list[Point], unit: str) -> None:
 def _log_axis(axes: Axes, name: str) -> None:
     axes.set(**{f"{name}scale": "log"})
     axis = axes.xaxis if name == "x" else axes.yaxis
-    plain = FuncFormatter(lambda value, _: f"{value:,g}")
+    plain = EngFormatter(sep="")
     low, high = axis.get_view_interval()
     axis.set_major_formatter(plain)
     axis.set_minor_formatter(plain if high < 4 * low else NullFormatter())

@@ -15,8 +15,8 @@ HEADINGS: dict[Kind, str] = {
 CLAIMS_FIRST: tuple[Kind, ...] = ("measurement", "control", "witness", "integrity", "arithmetic")
 BASES = {
     "paper": "the paper's figure",
-    "frozen": "this bundle's own frozen figure",
-    "ours": "our threshold or protocol",
+    "frozen": "own frozen figure",
+    "ours": "ours",
 }
 COLUMNS = ("claim", "row", "expected", "measured", "95 % interval", "verdict", "device")
 NOT_THE_PAPER = "The paper's own weights are audited by --bundle published."
@@ -84,8 +84,11 @@ def verdict_sentence(report: Report) -> str:
     counts = report.counts("measurement")
     if not counts["pass"]:
         return "No row failed, but no claim was measured against an expected value."
-    open_ones = [f"{n} {verdict}" for verdict, n in sorted(counts.items()) if verdict != "pass"]
-    rest = f"; the others: {', '.join(open_ones)}" if open_ones else ""
+    others = defaultdict(list)
+    for row in report.rows:
+        if row.kind == "measurement" and row.verdict != "pass":
+            others[row.verdict].append(row.id)
+    rest = "".join(f"; {verdict}: {_named(ids)}" for verdict, ids in others.items())
     return f"PASS: no row failed. {counts['pass']} of {counts.total()} measurements pass{rest}."
 
 
