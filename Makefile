@@ -8,7 +8,7 @@ audit: .venv/.installed
 	$(BIN)/pytest claims/ $(ARGS)
 
 test: .venv/.installed
-	$(BIN)/pytest tests/ $(ARGS)
+	$(BIN)/pytest tests/ -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

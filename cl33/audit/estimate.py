@@ -13,6 +13,8 @@ _BYTES_AN_ID = {"npy": 4, "npz": 2}
 # Of a checkpoint's weights, the share that each run of the emitter, the head or the probe uses.
 _SHARE = 0.45
 _EFFICIENCY = 0.7
+# The swap test and causality, on a frozen slice: about twelve whole passes of 1,024 tokens.
+_STRUCTURE_TOKENS = 12 * 1024
 
 
 def announce_duration(config: pytest.Config) -> None:
@@ -52,5 +54,6 @@ def _operations(state: State) -> float:
         tokens = rows.wikitext.tokens if rows.wikitext else 0
         tokens += _size(state, file) // _BYTES_AN_ID.get(file[-3:], 4) if file else 0
         heads = max(1, len(cuts - {"ops_off"}))  # ops-off is usually spared its head
-        total += 2 * _SHARE * size / 4 * (1 + heads) * tokens / rows.every
+        runs = (1 + heads) * tokens / rows.every + 2 * _STRUCTURE_TOKENS * file.endswith(".npy")
+        total += 2 * _SHARE * size / 4 * runs
     return total

@@ -1,5 +1,6 @@
 """One checkpoint and its probe on one device, loaded when first needed and at most once."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,7 +46,9 @@ class Weights:
         return made
 
     def unload(self) -> None:
-        self._loaded.clear()
+        if self._loaded:
+            self._loaded.clear()
+            gc.collect()  # a model and its hooks refer to each other
 
     @property
     def checkpoint(self) -> Checkpoint:
