@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cl33.bundle.files import replacing
-from cl33.errors import IntegrityError, first_line
+from cl33.errors import AuditError, IntegrityError, first_line
 
 # Marks a config as that of one of our own classes.
 ARCHITECTURE = "cl33_architecture"
@@ -77,7 +77,7 @@ def read_checkpoint(path: Path, name: str) -> Checkpoint:
 
     nested = [key for key, value in contents.items() if _is_state_dict(value)]
     if len(nested) > 1:
-        raise IntegrityError(f"{name}: holds several state dicts: {', '.join(map(str, nested))}")
+        raise AuditError(f"{name}: holds the state dicts {', '.join(map(str, nested))}; keep one")
     loose = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
     state = contents[nested[0]] if nested else loose
     if not state:

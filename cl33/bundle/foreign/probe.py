@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cl33.bundle.card import leaves
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.foreign import activation
 from cl33.bundle.foreign.code import READOUT_SCRIPT
@@ -58,6 +59,9 @@ def bind_probe(
         if not stages.is_certain:
             forms = "; ".join(" or ".join(map(str, forms)) for forms in stages.forms)
             raise AuditError(f"ambiguous: {unseen}, and the probe could read: {forms}") from unseen
+        if any(isinstance(value, Tensor) for _, value in leaves(checkpoint.metadata)):
+            cause = "its file holds further tensors, perhaps to scale its input"
+            raise AuditError(f"ambiguous: {unseen}, and {cause}") from unseen
         if not names:
             names, told_by = activation.from_source(runner.code), "the probe's source code"
         if len(names) != 1 or not names <= ACTIVATIONS.keys():

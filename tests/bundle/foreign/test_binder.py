@@ -144,6 +144,11 @@ def test_with_no_script_the_activation_must_be_in_the_metadata(foreign, sound):
         saved["activation"] = "GELU"
     rehash(foreign)
     assert figures(foreign) == pytest.approx(sound)
+    with checkpoint_of(foreign / PROBE) as saved:
+        saved["input_mean"] = torch.zeros(90)
+    rehash(foreign)
+    with pytest.raises(AuditError, match="further tensors"):
+        figures(foreign)
 
 
 def test_an_ambiguous_binding_is_an_error_with_candidates_and_the_authors_figures(foreign):
