@@ -1,3 +1,3 @@
 """An audit of the claims made about operator-only language models."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -14,6 +14,7 @@ from cl33.bundle.foreign.adapter import AdapterBinding
 from cl33.bundle.foreign.binder import FoundBinding
 from cl33.bundle.foreign.code import Code
 from cl33.bundle.foreign.switch import Switch
+from cl33.bundle.peer import split_revision
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, IntegrityError
@@ -101,16 +102,21 @@ class OwnBinding(_NativeBinding):
 
 
 class HubBinding(_NativeBinding):
-    """A plain causal LM, by its name on the Hub or its folder. No code of its own is run."""
+    """A plain causal LM, by its name[@revision] on the Hub or its folder. None of its code runs."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
 
         from cl33.model.plain import PlainLM
 
+        repository, revision = split_revision(name)
         try:
             network, info = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                repository,
+                revision=revision,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
             )
         except Exception as error:  # transformers passes on those of the Hub client and of torch
             raise AuditError(f"{name}: cannot load it as a causal LM: {explain(error)}") from error

@@ -12,7 +12,8 @@ from cl33.bundle.sums import RowSums
 from cl33.bundle.weights import Weights
 from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
-from cl33.measure.devices import batch_rows, precision, use_true_fp32
+from cl33.measure.devices import precision, use_true_fp32
+from cl33.measure.figure import Sums
 
 DECODING = "decoding "
 
@@ -25,6 +26,7 @@ class Passes:
         self.sums: dict[tuple[Slice, str], RowSums] = {}
         self.failures: dict[tuple[Slice, str], Exception] = {}
         self.planned: dict[str, set[str]] = {}  # slice name → the cuts that will be asked for
+        self.resumed: dict[str, list[int]] = {}  # pass → the rows that came from --resume
         self.notes: dict[str, None] = {}
 
     def of(self, rows: Slice, work: str) -> RowSums:
@@ -41,6 +43,7 @@ class Passes:
             self.sums[rows, work] = sums = RowSums(len(rows.ids), folder, key)
             if sums.reused:
                 what = f"{weights.name} on {rows.name}, {work}"
+                self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
                 self.notes[f"{what}: {sums.reused} of {sums.rows} rows come from --resume"] = None
         return self.sums[rows, work]
 
@@ -49,7 +52,7 @@ class Passes:
     ) -> None:
         """Calls `step` on each batch of the missing rows. A batch that does not fit is halved."""
         todo, device = sorted(missing), self.weights.device
-        size = self.weights.settings.batch_rows or batch_rows(device, rows.ids.shape[1])
+        size = self.weights.batch_rows(rows.ids.shape[1])
         live = sys.stderr.isatty()
         progress = tqdm(
             total=len(todo),
@@ -60,7 +63,7 @@ class Passes:
             leave=not live,
         )
         use_true_fp32()
-        with progress, torch.no_grad(), fastest_products():
+        with progress, torch.no_grad(), fastest_products() as products:
             while todo:
                 try:
                     step(todo[:size])
@@ -71,3 +74,14 @@ class Passes:
                     continue
                 progress.update(len(todo[:size]))
                 todo = todo[size:]
+        if products.gave_way:
+            self.notes[products.gave_way] = None
+
+    def table(self, rows: Slice, work: str, measure: Callable[[list[int]], Sums]) -> Sums:
+        """(rows, values), from `measure` on each batch of the rows that are not done yet."""
+        sums = self.of(rows, work)
+        if missing := sums.missing():
+            if work.startswith(DECODING):
+                _ = self.weights.probe  # bound outside the pass, whose back end would disguise it
+            self.run(rows, missing, work, lambda batch: sums.add(batch, measure(batch)))
+        return sums.table()

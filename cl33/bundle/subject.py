@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,12 +22,13 @@ from cl33.bundle.weights import Weights
 from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.measure import structure
 from cl33.measure.cuts import NATIVE, Edits
-from cl33.measure.decoding import Decoding, decode_rows
-from cl33.measure.figure import Figure
+from cl33.measure.decoding import Decoding, Reader
+from cl33.measure.figure import Figure, Sums
 from cl33.measure.protocol import Decoder, OperatorModel
 from cl33.measure.scoring import Score, Scorer
-from cl33.record import INNER_CUTS
+from cl33.record import INNER_CUTS, Record
 
+T = TypeVar("T")
 MAX_ROW_LENGTH = 65_536
 
 
@@ -94,6 +96,10 @@ class Subject:
             )
         return torch.from_numpy(rows.ids)
 
+    def batch(self, rows: list[int]) -> Tensor:
+        """Some of the slice's rows, as the model takes them."""
+        return self._once("ids", lambda: self.ids)[rows].to(self.device, torch.int64)
+
     def plan(self, *cuts: str) -> None:
         """The next pass over this slice will make these cuts too, on one run of the emitter."""
         self.passes.planned.setdefault(self.slice.name, set()).update(cuts)
@@ -139,21 +145,24 @@ class Subject:
         rows = self.slice
         if cut in INNER_CUTS:
             raise AuditError(f"{cut} is inside the readout, which the probe does not use")
-        sums = self.passes.of(rows, DECODING + cut)
-        if missing := sums.missing():
-            ids, (probe, emit) = self.ids, self.weights.probe
 
-            def of(batch: list[int]) -> Tensor:
-                return ids[batch].to(self.device, torch.int64)
+        def measure(batch: list[int]) -> Sums:
+            emit = self.weights.probe[1]
+            edits = self._once("edits", lambda: Edits(lambda some: emit(self.batch(some)), count))
+            edit, ids = edits.of(cut, batch), self.batch(batch)
+            return self.read_back(edit(emit(ids)) if edit else emit(ids), ids)
 
-            edits = Edits(lambda batch: emit(of(batch)), len(ids))
+        count = len(rows.ids)
+        return Decoding(self.passes.table(rows, DECODING + cut, measure), rows.ids, rows.sources)
 
-            def step(batch: list[int]) -> None:
-                edit, record = edits.of(cut, batch), emit(of(batch))
-                sums.add(batch, decode_rows(probe, edit(record) if edit else record, of(batch)))
-
-            self.passes.run(rows, missing, DECODING + cut, step)
-        return Decoding(sums.table(), rows.ids, rows.sources)
+    def read_back(self, record: Record, ids: Tensor) -> Sums:
+        """`decode_rows` with this subject's probe."""
+        reader = self.weights.once("reader", lambda: Reader(self.probe))
+        sums = reader(record, ids)
+        if not reader.tiled:
+            cause = "its tiled head differs from whole logits, so those were used"
+            self.passes.notes[f"{self.weights.name}'s probe: {cause}"] = None
+        return sums
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -206,5 +215,8 @@ class Subject:
         return self.weights.untrained()
 
     def _structure(self, test: Callable[[OperatorModel, Tensor, torch.device], Figure]) -> Figure:
-        key = f"{test.__name__} {self.slice.sha256}"
-        return self.weights.once(key, lambda: test(self.model, self.ids[:, :-1], self.device))
+        return self._once(test.__name__, lambda: test(self.model, self.ids[:, :-1], self.device))
+
+    def _once(self, name: str, make: Callable[[], T]) -> T:
+        """For this checkpoint and this slice."""
+        return self.weights.once(f"{name} {self.slice.sha256} {self.slice.ids.shape}", make)

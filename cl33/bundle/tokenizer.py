@@ -8,11 +8,18 @@ from functools import cache
 from tokenizers import Tokenizer
 
 from cl33.bundle.download import explain, hub_file
+from cl33.bundle.peer import split_revision
 from cl33.errors import AuditError
 
 TOKENIZER = "openai-community/gpt2"
 END_OF_TEXT = 50256
 VOCABULARY = 50257
+MAX_PADDED_VOCABULARY = 50432
+
+
+def is_gpt2_sized(vocab_size: int) -> bool:
+    """A checkpoint names no tokenizer. GPT-2's may come with a few added tokens, or padding."""
+    return VOCABULARY <= vocab_size <= MAX_PADDED_VOCABULARY
 
 
 @cache
@@ -28,8 +35,10 @@ def tokenizer_of(model: str) -> Tokenizer:
     """A Hub model's own, in whatever files it ships."""
     from transformers import AutoTokenizer
 
+    name, revision = split_revision(model)
     try:
-        found = AutoTokenizer.from_pretrained(model, trust_remote_code=False).backend_tokenizer
+        loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        found = loaded.backend_tokenizer
     except Exception as error:  # transformers passes on those of the Hub client
         raise AuditError(f"{model}: cannot load its tokenizer: {explain(error)}") from error
     if found.get_vocab_size(with_added_tokens=False) < 2:  # what transformers makes of no files

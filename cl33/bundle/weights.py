@@ -15,7 +15,7 @@ from cl33.bundle.manifest import sha256
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, IntegrityError, Unsupported
-from cl33.measure.devices import available_device, use_true_fp32
+from cl33.measure.devices import available_device, batch_rows, use_true_fp32
 from cl33.measure.protocol import Decoder
 
 T = TypeVar("T")
@@ -73,6 +73,10 @@ class Weights:
         binding = self.once("binding", make)
         self.evidence = binding.evidence
         return binding
+
+    def batch_rows(self, length: int) -> int:
+        parameters = sum(one.numel() for one in self.binding.module.parameters())
+        return self.settings.batch_rows or batch_rows(self.device, length, parameters)
 
     @property
     def probe(self) -> tuple[Decoder, Emit]:

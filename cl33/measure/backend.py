@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +14,10 @@ from torch.overrides import TorchFunctionMode
 LEAD = 1.25
 MIN_ROWS = 256
 SIDE = 1024
+# At each new shape, so many rows of oneDNN's product must be this near the default's, as a share of
+# the largest entry. Two fp32 kernels lie within 2e-6; TF32 and bfloat16 do not.
+CHECKED_ROWS = 8
+SAME_PRODUCT = 2e-5
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,39 +25,65 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return product
 
 
+def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
+    """Waits for a GPU, whose kernels outlast their calls."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def time_products(side: int, device: torch.device, tries: int = 4) -> dict[str, float]:
+    """Each back end's best rate on square matrices, in floating-point operations a second."""
+    random = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, side, side, generator=random, dtype=torch.float32).to(device)
+    products = {"blas": partial(F.linear, x, weight)}
+    if x.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, side)
+        products["onednn"] = partial(_onednn_linear, x, weight)
+        # The audit cannot use this one: it would hold a second copy of every weight.
+        products["onednn, packed weights"] = partial(_onednn_linear, x, packed)
+    rounds = [[seconds_of(one, device) for one in products.values()] for _ in range(tries)]
+    columns = zip(products, zip(*rounds, strict=True), strict=True)
+    return {name: 2 * side**3 / min(seconds) for name, seconds in columns}
+
+
 @cache
 def product_rates() -> dict[str, float]:
-    """Each back end's best of a few tries, in floating-point operations a second."""
-    random = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(2, SIDE, SIDE, generator=random, dtype=torch.float32)
-    backends: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"blas": F.linear}
-    if hasattr(torch.ops.mkldnn, "_linear_pointwise") and torch.allclose(
-        _onednn_linear(x, weight), F.linear(x, weight), atol=1e-3
-    ):
-        backends["onednn"] = _onednn_linear
-    seconds = dict.fromkeys(backends, float("inf"))
-    for _ in range(4):
-        for name, linear in backends.items():
-            start = time.perf_counter()
-            linear(x, weight)
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
-    return {name: 2 * SIDE**3 / best for name, best in seconds.items()}
+    return time_products(SIDE, torch.device("cpu"))
 
 
-class _OneDNNProducts(TorchFunctionMode):
+class fastest_products(TorchFunctionMode):
+    """Inside it, large `F.linear` calls on the CPU, anyone's, go to the faster back end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        rates = product_rates()
+        self.uses_onednn = rates.get("onednn", 0) > LEAD * rates["blas"]
+        self.gave_way = ""  # why the default BLAS took over again
+        self._checked: set[torch.Size] = set()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and _suits(*args):
-            return _onednn_linear(*args)
+        if func is F.linear and self.uses_onednn and not kwargs and _suits(*args):
+            product = _onednn_linear(*args)
+            if args[1].shape in self._checked or self._matches(product, *args):
+                return product
         return func(*args, **(kwargs or {}))
+
+    def _matches(self, product: Tensor, x: Tensor, weight: Tensor, *bias: Tensor | None) -> bool:
+        truth = F.linear(x.flatten(0, -2)[:CHECKED_ROWS], weight, *bias)
+        gap = (product.flatten(0, -2)[:CHECKED_ROWS] - truth).abs().max() / truth.abs().max()
+        if gap > SAME_PRODUCT:
+            self.uses_onednn = False
+            self.gave_way = "oneDNN's products differ from the default BLAS's, which was used"
+        elif gap.isfinite():
+            self._checked.add(weight.shape)
+        return self.uses_onednn
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     plain = all(one.is_cpu and one.dtype == torch.float32 for one in (x, weight))
     large = weight.ndim == 2 and x.numel() >= MIN_ROWS * max(64, weight.shape[1])
     return plain and large and weight.is_contiguous() and (bias is None or bias.is_contiguous())
-
-
-def fastest_products() -> AbstractContextManager[Any]:
-    """Inside it, large `F.linear` calls on the CPU, anyone's, go to the faster back end."""
-    rates = product_rates()
-    return _OneDNNProducts() if rates.get("onednn", 0) > LEAD * rates["blas"] else nullcontext()

@@ -10,7 +10,8 @@ from torch import Tensor
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.protocol import Decoder
-from cl33.measure.tiles import Scan, scan_vocabulary
+from cl33.measure.scoring import AGREEMENT
+from cl33.measure.tiles import Scan, columns, scan_vocabulary
 from cl33.record import Record
 
 # A position whose token and closest rival have logits this near may count either way: another fp32
@@ -20,17 +21,46 @@ TIE_MARGIN = 1e-3
 MAX_TIED_SHARE = 1e-3
 
 # A decoded row is these sums, and then its predicted ids.
-SUMS = ("nats", "top1", "top1_sure", "top1_possible", "top5", "top5_sure", "top5_possible")
+SUMS = (
+    "nats",
+    "top1",
+    "top1_sure",
+    "top1_possible",
+    "top5",
+    "top5_sure",
+    "top5_possible",
+    "first_nats",
+)
+# The tiled head is held against whole logits on so many positions.
+CHECKED_POSITIONS = 64
 
 
 @torch.no_grad()
-def decode_rows(probe: Decoder, record: Record, ids: Tensor) -> Sums:
+def decode_rows(probe: Decoder, record: Record, ids: Tensor, tiled: bool = True) -> Sums:
     """A record and its ids, (rows, time) → (rows, len(SUMS) + time)."""
     features, targets = probe.read(record.captured().flatten(0, 1)), ids.flatten()
-    scan = scan_vocabulary(probe.head, features, targets, probe.vocab_size, top=6)
+    head, features = (probe.head, features) if tiled else (columns, probe.head(features))
+    scan = scan_vocabulary(head, features, targets, probe.vocab_size, top=6)
     measures = torch.stack([scan.losses, *_hits(scan, targets, 1), *_hits(scan, targets, 5)], 1)
     sums = measures.unflatten(0, ids.shape).sum(1)
-    return torch.cat([sums, scan.top_tokens[:, 0].view_as(ids)], 1).cpu().numpy()
+    first_nats, predictions = scan.losses.view_as(ids)[:, :1], scan.top_tokens[:, 0].view_as(ids)
+    return torch.cat([sums, first_nats, predictions], 1).cpu().numpy()
+
+
+class Reader:
+    """Decodes with the tiled head once that has matched whole logits, and else with those."""
+
+    def __init__(self, probe: Decoder) -> None:
+        self.probe = probe
+        self.tiled: bool | None = None
+
+    def __call__(self, record: Record, ids: Tensor) -> Sums:
+        if self.tiled is None:
+            start = (slice(1), slice(CHECKED_POSITIONS))
+            sample = Record(*(stream[start] for stream in record)), ids[start]
+            tiled, whole = (decode_rows(self.probe, *sample, way)[0, 0] for way in (True, False))
+            self.tiled = bool(abs(tiled - whole) <= AGREEMENT * ids[start].numel())
+        return decode_rows(self.probe, record, ids, self.tiled)
 
 
 def _hits(scan: Scan, targets: Tensor, top: int) -> list[Tensor]:
@@ -67,6 +97,11 @@ class Decoding:
     def ce_bits(self) -> Figure:
         return Figure.pooled(self._sums("nats") / np.log(2), self._counts, "bits")
 
+    @property
+    def nats_after_first(self) -> Sums:
+        """For each row, over the positions that a language model can score too."""
+        return self._sums("nats") - self._sums("first_nats")
+
     def of_source(self, name: str) -> "Decoding":
         if self.sources is None or name not in self.sources:
             known = "none" if self.sources is None else ", ".join(np.unique(self.sources))
@@ -79,7 +114,7 @@ class Decoding:
             raise Unsupported("the slice has no such token")
         return self.rate((self.predictions == self.ids) & positions, positions.sum(1))
 
-    def rate(self, hits: NDArray[np.bool_], counts: Sums | None = None) -> Figure:
+    def rate(self, hits: NDArray[np.bool_ | np.int64], counts: Sums | None = None) -> Figure:
         """The share of `hits`, (rows, time), or NaN if the decoding behind them was not finite."""
         sums = hits.sum(1) + 0 * self._sums("nats")
         return Figure.pooled(sums, self._counts if counts is None else counts, "rate")

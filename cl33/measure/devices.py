@@ -8,6 +8,9 @@ import torch
 from cl33.errors import AuditError
 
 CPU_BATCH_TOKENS = 4096
+# A large model gains nothing from a batch on a CPU, and its attention may hold all its scores.
+LARGE_MODEL_PARAMETERS = 50_000_000
+LARGE_MODEL_BATCH_TOKENS = 1024
 # A generous bound on the activations of one position at the published size.
 GPU_BYTES_A_TOKEN = 1 << 20
 GPU_MAX_BATCH_TOKENS = 32768
@@ -43,8 +46,8 @@ def precision() -> dict[str, str]:
     }
 
 
-def batch_rows(device: torch.device, length: int) -> int:
-    tokens = CPU_BATCH_TOKENS
+def batch_rows(device: torch.device, length: int, parameters: int = 0) -> int:
+    tokens = CPU_BATCH_TOKENS if parameters < LARGE_MODEL_PARAMETERS else LARGE_MODEL_BATCH_TOKENS
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         tokens = min(GPU_MAX_BATCH_TOKENS, free // GPU_BYTES_A_TOKEN)

@@ -8,7 +8,19 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-Unit = Literal["perplexity", "ratio", "bits", "rate", "logits", "gap", "count", "number"]
+Unit = Literal[
+    "perplexity",
+    "ratio",
+    "bits",
+    "rate",
+    "logits",
+    "gap",
+    "count",
+    "number",
+    "similarity",
+    "error",
+    "length",
+]
 Sums = NDArray[np.float64]
 Statistic = Callable[[NDArray[np.intp]], Any]  # row indices (..., rows) → the figure (...)
 
@@ -28,6 +40,7 @@ class Figure(float):
     unit: Unit
     reach: tuple[float, float]
     grain: float = 0.0
+    curve: list[tuple[int, float]] | None = None  # the figure by length, for a plot
     rows: int
     statistic: Statistic | None
 

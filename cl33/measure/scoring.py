@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cl33.errors import Unsupported
 from cl33.measure.cuts import NATIVE, Edits
+from cl33.measure.exponentials import SharedExponentials
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.protocol import OperatorModel, forward_edited
 from cl33.measure.tiles import affine_losses, columns, scan_vocabulary
@@ -51,6 +52,7 @@ class Scorer:
         self.model, self.ids, self.device = model, ids, device
         self.counts = torch.full((len(ids),), ids.shape[1] - 1) if lengths is None else lengths - 1
         self.edits = Edits(lambda rows: model.emit(self._rows(rows)[:, :-1]), len(ids))
+        self.exponentials = SharedExponentials()
         self.matched: set[str] = set()
         self.gave_way: dict[str, str] = {}  # cut → why `forward` scores it
 
@@ -64,6 +66,7 @@ class Scorer:
         record = None if self.gave_way.keys() >= set(cuts) else self.model.emit(ids[:, :-1])
         scored = torch.arange(ids.shape[1] - 1) < self.counts[rows, None]
         results: dict[str, Sums | Exception] = {}
+        self.exponentials.forget()
         for cut in sorted(cuts, key=lambda cut: cut != NATIVE):
             try:
                 losses = self._losses(rows, ids, record, cut)
@@ -102,7 +105,8 @@ class Scorer:
 
     def _fast(self, record: Record, targets: Tensor, inner: str | None = None) -> Tensor:
         model = self.model
-        features, flat = model.read(record, inner).flatten(0, 1), targets.flatten()
+        with self.exponentials:
+            features, flat = model.read(record, inner).flatten(0, 1), targets.flatten()
         try:
             weight = model.head_weight
         except Unsupported:

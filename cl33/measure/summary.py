@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cl33.measure import decoding, figure, scoring, structure
+from cl33.measure import decoding, figure, inversion, scoring, structure, tape
 from cl33.record import SHUFFLE_SEED
 
 
@@ -15,6 +15,9 @@ def protocol_summary() -> dict[str, Any]:
         "tie_margin": decoding.TIE_MARGIN,
         "swap_pairs": structure.SWAP_PAIRS,
         "shuffle_seed": SHUFFLE_SEED,
+        "substitution_seed": inversion.SUBSTITUTION_SEED,
+        "tape_start_seed": tape.START_SEED,
+        "tape_tolerated_error": tape.TOLERATED_ERROR,
         "bootstrap_seed": figure.BOOTSTRAP_SEED,
         "bootstrap_resamples": figure.RESAMPLES,
     }

@@ -25,6 +25,8 @@ class PlainLM(nn.Module):
         self.vocab_size: int = network.get_output_embeddings().weight.shape[0]
         config = network.config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or 1024
+        ends = getattr(config, "eos_token_id", None)
+        self.end_of_text: int | None = ends[0] if isinstance(ends, list) else ends
 
     @property
     def embedding(self) -> Tensor:
@@ -35,6 +37,11 @@ class PlainLM(nn.Module):
     def head_weight(self) -> Tensor:
         weight: Tensor = self.network.get_output_embeddings().weight
         return weight
+
+    @property
+    def head_bias(self) -> Tensor:
+        bias: Tensor = self.network.get_output_embeddings().bias
+        return bias
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         def replace(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cl33.bundle.checkpoints import without_initialising
 from cl33.bundle.foreign.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
 from cl33.bundle.foreign.sites import Stop, name_of, tensors_in
 from cl33.bundle.foreign.trace import PRODUCTS
@@ -33,11 +34,17 @@ def _watch(code: Code, script: str, arguments: list[str], see: Watcher) -> None:
     """Returns only if `see` stopped the script."""
     if script not in code.sources:
         raise AuditError(f"there is no {script} to run")
-    load = torch.load
+    load, load_state_dict = torch.load, nn.Module.load_state_dict
 
     def safe_load(path: Any, *_: Any, **options: Any) -> Any:
         mapped = not hasattr(path, "read") and zipfile.is_zipfile(path)
         return load(path, options.get("map_location", "cpu"), weights_only=True, mmap=mapped)
+
+    def adopting(module: nn.Module, state_dict: Any, strict: bool = True, **_: Any) -> Any:
+        """Takes the file's mapped tensors, where a copy would be a second model in memory."""
+        own = module.state_dict()
+        state = {key: value.to(own.get(key, value)) for key, value in state_dict.items()}
+        return load_state_dict(module, state, strict, assign=True)
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,11 +59,12 @@ def _watch(code: Code, script: str, arguments: list[str], see: Watcher) -> None:
             contextlib.redirect_stderr(io.StringIO()),
             patch.object(sys, "argv", [script, *arguments]),
             patch.object(torch, "load", safe_load),
+            patch.object(nn.Module, "load_state_dict", adopting),
             torch.random.fork_rng(devices=[]),
         ):
             stack.enter_context(manager)
         try:
-            with Watching():
+            with without_initialising(), Watching():
                 runpy.run_path(str(code.folder / script), run_name="__main__")
         except Stop:
             return
