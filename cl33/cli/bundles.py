@@ -5,11 +5,14 @@ from typing import Annotated
 
 import typer
 
+from cl33 import paths
 from cl33.bundle import download
 from cl33.bundle.bundle import differences_from_pins, has_release_names
+from cl33.bundle.files import write_text
 from cl33.bundle.ledger import published_release
 from cl33.bundle.tree import Tree
 from cl33.cli.common import Adapter, Device, TrustCode, say, settings
+from cl33.errors import AuditError
 
 
 def _judge(tree: Tree) -> bool:
@@ -61,6 +64,21 @@ def train(
 
     run(recipe, folder, device, work, replace, say)
     say(f"next: cl33 freeze {folder}")
+
+
+def controls(
+    results: Annotated[Path, typer.Argument(help="The JSON file to write.")],
+    recipe: Annotated[Path, typer.Option(help="Default: ours.")] = paths.CONTROLS_RECIPE,
+    device: Device = "cpu",
+    work: Annotated[Path | None, typer.Option(help="For downloads and resumable state.")] = None,
+) -> None:
+    """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
+    from cl33.train.comparison import compare_designs
+
+    if results.is_dir() or results.suffix != ".json":
+        raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
+    found = compare_designs(recipe, device, work, say)
+    write_text(results, found.model_dump_json(indent=1) + "\n")
 
 
 def freeze(

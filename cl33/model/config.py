@@ -1,10 +1,11 @@
 """The shapes of the language model and of the probe. Primitives only, as checkpoints store them."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Size = Annotated[int, Field(gt=0, strict=True)]
+Design = Literal["whole", "no_tower", "identity_scan", "plain"]
 
 
 class LMConfig(BaseModel):

@@ -15,7 +15,7 @@ from cl33.record import INNER_CUTS, Edit, Record, shuffled_order
 GRADE_FEATURES = 2 * (1 + DIM + COEFFICIENTS)
 
 
-def causal_backbone(config: LMConfig) -> LlamaModel:
+def backbone_config(config: LMConfig) -> LlamaConfig:
     """Rotary positions let a model train on short rows and finish on long ones."""
     settings = {
         "vocab_size": config.vocab_size,
@@ -26,7 +26,11 @@ def causal_backbone(config: LMConfig) -> LlamaModel:
         "num_attention_heads": config.heads,
         "use_cache": False,
     }
-    return LlamaModel(LlamaConfig.from_dict(settings))
+    return LlamaConfig.from_dict(settings)
+
+
+def causal_backbone(config: LMConfig) -> LlamaModel:
+    return LlamaModel(backbone_config(config))
 
 
 class Emitter(nn.Module):

@@ -11,7 +11,7 @@ from torch import Tensor
 from cl33.bundle.cutting import Ids
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
 from cl33.errors import AuditError
-from cl33.train.recipe import Recipe
+from cl33.train.recipe import LMRecipe
 from cl33.train.sources import documents
 
 HELD_OUT_SHARE = 0.10
@@ -55,7 +55,7 @@ class Corpus:
         self.train = np.concatenate([split.train for split in splits.values()])
 
     @classmethod
-    def build(cls, recipe: Recipe, recipe_folder: Path, packages: Path) -> "Corpus":
+    def build(cls, recipe: LMRecipe, recipe_folder: Path, packages: Path) -> "Corpus":
         splits = {}
         seen: set[str] = set()  # a repeated document could be both trained on and held out
         for source in recipe.sources:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from cl33 import paths
 from cl33.bundle.files import Section, read_toml
 from cl33.bundle.tokenizer import VOCABULARY
-from cl33.model.config import LMConfig, Size
+from cl33.model.config import Design, LMConfig, Size
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -67,14 +67,12 @@ class Slices(Section):
     heldout: Size | None = None
 
 
-class Recipe(Section):
+class LMRecipe(Section):
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     sources: Annotated[list[Source], Field(min_length=1)]
     model: LMConfig = LMConfig()
     lm: LMTraining
-    probe: ProbeTraining
-    slices: Slices = Slices()
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -85,6 +83,19 @@ class Recipe(Section):
         if self.model.vocab_size < VOCABULARY:
             raise ValueError(f"model.vocab_size must hold GPT-2's {VOCABULARY:,} tokens")
         return self
+
+
+class Recipe(LMRecipe):
+    probe: ProbeTraining
+    slices: Slices = Slices()
+
+
+class ControlsRecipe(LMRecipe):
+    """Every design gets the same text, steps and rates, with seeds counted from `seed`."""
+
+    designs: Annotated[dict[str, Design], Field(min_length=1)]
+    seeds: Size = 3
+    heldout_rows: Size  # from each source
 
 
 def read_recipe(path: Path) -> Recipe:
