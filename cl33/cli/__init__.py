@@ -5,7 +5,8 @@ import sys
 import typer
 
 from cl33 import __version__
-from cl33.cli import bundles, measuring, reports
+from cl33.allocator import ask_for_huge_pages
+from cl33.cli import benchmark, bundles, measuring, reports
 from cl33.cli.common import say
 from cl33.errors import AuditError
 
@@ -25,14 +26,17 @@ for command in (
     bundles.verify,
     bundles.train,
     bundles.freeze,
+    bundles.controls,
     measuring.bottleneck,
     measuring.readout,
     measuring.perplexity,
+    benchmark.bench,
 ):
     app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    ask_for_huge_pages()
     try:
         app(arguments, prog_name="cl33")
     except AuditError as error:

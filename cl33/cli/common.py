@@ -25,6 +25,15 @@ def settings(trust_code: bool, adapter: Path | None) -> Settings:
     return Settings(trust_code=trust_code, adapter=adapter and adapter.absolute())
 
 
+def probe_beside(ckpt: Path) -> Path:
+    found = [path for path in sorted(ckpt.parent.glob("*probe*.pt")) if path.name != ckpt.name]
+    if len(found) != 1:
+        raise AuditError(
+            f"{ckpt}: {len(found) or 'no'} probes lie beside it; name one with --probe"
+        )
+    return found[0]
+
+
 def say(line: str, error: bool = False) -> None:
     typer.echo(visible(line), err=error)
 

@@ -10,7 +10,7 @@ from cl33 import paths
 from cl33.bundle.ledger import published_ledger
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File
-from cl33.cli.common import Adapter, AsJson, Device, TrustCode, say, settings, show
+from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, say, settings, show
 from cl33.errors import AuditError, Unsupported
 
 if TYPE_CHECKING:
@@ -131,15 +131,6 @@ def perplexity(
     show(results | _about(subject), as_json, lines)
 
 
-def _probe_beside(ckpt: Path) -> Path:
-    found = [path for path in sorted(ckpt.parent.glob("*probe*.pt")) if path.name != ckpt.name]
-    if len(found) != 1:
-        raise AuditError(
-            f"{ckpt}: {len(found) or 'no'} probes lie beside it; name one with --probe"
-        )
-    return found[0]
-
-
 def readout(
     ckpt: Annotated[Path | None, typer.Option(help="Default: the reference.")] = None,
     probe: Annotated[Path | None, typer.Option(help="Default: the one beside --ckpt.")] = None,
@@ -160,7 +151,7 @@ def readout(
     if probe and not ckpt:
         raise AuditError(f"{probe}: name the probe's checkpoint with --ckpt")
     model = File.loose(ckpt := ckpt or paths.REFERENCE / "lm.pt")
-    probe_file = File.loose(probe or _probe_beside(ckpt))
+    probe_file = File.loose(probe or probe_beside(ckpt))
     subject = Subject.open(model, probe_file, device, settings(trust_code, adapter))
     rows = _loose_slice(heldout) if heldout else typed_slice(text or "", subject.model.context)
     subject = subject.on(rows)

@@ -29,7 +29,7 @@ def audit(context: typer.Context) -> None:
     \b
     --bundle reference|published|DIR   --ledger published|FILE   --device cpu|cuda|cuda:N
     --trust-code   --adapter FILE   --wikitext FILE   --witness   --slow-controls
-    --baseline FILE   --resume DIR   --batch-rows N
+    --baseline FILE   --resume DIR   --batch-rows N   --bits-per-byte   --peer NAME[@REVISION]
     --claims-json FILE   --claims-md FILE   --claims-html FILE
     pytest's own options too, such as -m core, -k, -n 2 and --junitxml; and folders of more claims.
     """

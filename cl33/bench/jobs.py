@@ -1,0 +1,102 @@
+"""The work that is timed, on one batch of rows: each job done our way and the plain way."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from cl33.bench import plain
+from cl33.bundle.bindings import OwnBinding
+from cl33.bundle.subject import Subject
+from cl33.measure.backend import fastest_products
+from cl33.measure.cuts import NATIVE
+from cl33.measure.decoding import SUMS
+from cl33.measure.figure import Sums
+from cl33.measure.scoring import Scorer
+from cl33.measure.tiles import scan_vocabulary
+from cl33.model.probe import Probe
+from cl33.record import INNER_CUTS
+
+GRID = [NATIVE, "ops_off", *INNER_CUTS]
+Work = Callable[[], Any]
+
+
+class Jobs:
+    def __init__(self, subject: Subject, rows: int) -> None:
+        self.subject, self.model, self.probe = subject, subject.model, subject.probe
+        shape, random = (rows, self.model.context + 1), torch.Generator().manual_seed(0)
+        self.ids = torch.randint(self.model.vocab_size, shape, generator=random).to(subject.device)
+        self.text = self.ids[:, :-1].contiguous()
+        self.scorer = Scorer(self.model, self.ids, subject.device)
+        self.products = fastest_products()
+
+    def ways(self) -> dict[str, dict[str, Work]]:
+        """Job → way → the work."""
+        found: dict[str, dict[str, Work]] = {
+            "grid": {"plain": self.plain_grid, "ours": self.our_grid},
+            "heldout": {"plain": self.plain_heldout, "ours": self.our_heldout},
+        }
+        return found | ({"head": self._heads(self.probe)} if isinstance(self.probe, Probe) else {})
+
+    def our_grid(self) -> list[float]:
+        with self.products:
+            results = self.scorer.nats(list(range(len(self.ids))), GRID)
+        totals = []
+        for cut in GRID:
+            if isinstance(nats := results[cut], Exception):
+                raise nats
+            totals.append(float(nats.sum()))
+        return totals
+
+    def plain_grid(self) -> list[float]:
+        """Foreign code is timed on five of its own uncut passes, which our hooks cannot slow."""
+        own = isinstance(self.subject.weights.binding, OwnBinding)
+        return [plain.score(self.model, self.ids, cut if own else NATIVE) for cut in GRID]
+
+    def our_heldout(self) -> Sums:
+        with self.products:
+            return self.subject.read_back(self.subject.weights.probe[1](self.text), self.text)
+
+    def plain_heldout(self) -> tuple[float, int, int]:
+        return plain.decode(self.subject, self.text)
+
+    def grid_gap(self) -> float:
+        """The largest difference between the two ways under any cut, in nats a token."""
+        truth = [plain.score(self.model, self.ids, cut) for cut in GRID]
+        return float(np.abs(np.subtract(self.our_grid(), truth)).max() / self.text.numel())
+
+    def heldout_gap(self) -> tuple[float, bool]:
+        """In nats a position, and whether the counts are the same but for ties.
+
+        Random ids are never hits, so the targets are the probe's own 1st, 2nd, 5th and 6th choices.
+        """
+        probe, emit = self.subject.weights.probe
+        logits = probe.head(probe.read(emit(self.text).captured().flatten(0, 1)))
+        ranks = torch.tensor([0, 1, 4, 5]).repeat(len(logits))[: len(logits)].to(logits.device)
+        targets = logits.topk(6).indices.gather(1, ranks[:, None]).view_as(self.text)
+        with self.products:
+            sums = self.subject.read_back(emit(self.text), targets).sum(0)
+        ours = dict(zip(SUMS, sums, strict=False))
+        same = all(
+            ours[f"top{top}_sure"] <= int((ranks < top).sum()) <= ours[f"top{top}_possible"]
+            for top in (1, 5)
+        )
+        return abs(ours["nats"] - plain.nats(logits, targets)) / len(logits), same
+
+    def _heads(self, probe: Probe) -> dict[str, Work]:
+        """The probe's last layer and its loss alone."""
+        features = probe.read(self.model.emit(self.text).captured().flatten(0, 1))
+        targets = self.text.flatten()
+        inputs = (features, probe.output.weight, probe.output.bias, targets)
+
+        def tiled() -> None:
+            with self.products:
+                scan_vocabulary(probe.head, features, targets, probe.vocab_size)
+
+        ways: dict[str, Work] = {"plain": partial(plain.head, *inputs), "ours": tiled}
+        if hasattr(F, "linear_cross_entropy"):
+            ways["linear_cross_entropy"] = partial(plain.fused_head, *inputs)
+        return ways

@@ -1,0 +1,42 @@
+"""The plain way: a whole pass for each condition, full logits, and stock PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cl33.bundle.subject import Subject
+from cl33.measure.cuts import NATIVE, ops_off
+from cl33.measure.protocol import OperatorModel
+from cl33.record import INNER_CUTS
+
+
+def nats(logits: Tensor, targets: Tensor) -> float:
+    losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+    return float(losses.double().sum())
+
+
+def score(model: OperatorModel, ids: Tensor, cut: str) -> float:
+    if cut in INNER_CUTS:
+        logits = model.head(model.read(model.emit(ids[:, :-1]), cut))
+    else:
+        logits = model.forward(ids[:, :-1], None if cut == NATIVE else ops_off)
+    return nats(logits, ids[:, 1:])
+
+
+def decode(subject: Subject, ids: Tensor) -> tuple[float, int, int]:
+    """Nats, and the hits in the top 1 and the top 5."""
+    probe, emit = subject.weights.probe
+    logits = probe.head(probe.read(emit(ids).captured().flatten(0, 1)))
+    hits = logits.topk(5).indices == ids.reshape(-1, 1)
+    return nats(logits, ids), int(hits[:, 0].sum()), int(hits.sum())
+
+
+def head(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> float:
+    return nats(F.linear(features, weight, bias), targets)
+
+
+def fused_head(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> float:
+    """Torch's own chunked loss, which came with 2.13."""
+    options = torch.nn.LinearCrossEntropyOptions()
+    mean = F.linear_cross_entropy(features, weight, targets, linear_bias=bias, options=options)
+    return float(mean) * len(targets)

@@ -1,0 +1,96 @@
+"""Times the jobs in turns, so that a busy moment slows both ways, and sums up the rounds."""
+
+import statistics
+import sys
+import time
+from collections import defaultdict
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from cl33.bench.arithmetic import count_operations
+from cl33.bench.jobs import Jobs
+from cl33.bundle.subject import Subject
+from cl33.measure.backend import seconds_of, time_products
+from cl33.measure.devices import device_name, use_true_fp32
+from cl33.measure.scoring import AGREEMENT
+
+ROUNDS, MIN_ROUNDS = 5, 2
+# Unless the rounds are given, no further one starts if it would end after this.
+BUDGET_SECONDS = 240
+ROOF_SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
+# Our path is checked against `forward` once a slice. The published frozen slice has so many rows.
+ROWS_A_CHECK = 24
+
+
+@torch.no_grad()
+def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
+    deadline, device = time.monotonic() + BUDGET_SECONDS, subject.device
+    use_true_fp32()
+    rows = min(ROWS_A_CHECK, subject.weights.batch_rows(subject.model.context))
+    jobs = Jobs(subject, rows)
+    ways = jobs.ways()
+    # These also warm both ways up.
+    heldout_gap, same_counts = jobs.heldout_gap()
+    first_grid = seconds_of(jobs.our_grid, device)
+    grid_gap = jobs.grid_gap()
+    operations = {job: count_operations(ways[job]["ours"]) for job in ("grid", "heldout")}
+
+    seconds: dict[str, dict[str, list[float]]] = {job: defaultdict(list) for job in ways}
+    roofs: dict[str, float] = defaultdict(float)
+    for done in tqdm(range(1, 1 + (rounds or ROUNDS)), "rounds", disable=None, leave=False):
+        start = time.monotonic()
+        for job, works in ways.items():
+            for way, work in list(works.items())[:: 1 if done % 2 else -1]:
+                seconds[job][way].append(seconds_of(work, device))
+            for side in ROOF_SIDES[device.type]:
+                for name, rate in time_products(side, device, tries=2).items():
+                    roofs[name] = max(roofs[name], rate)
+        if not rounds and done >= MIN_ROUNDS and 2 * time.monotonic() - start > deadline:
+            break
+
+    median = {job: statistics.median(seconds[job]["ours"]) for job in operations}
+    checks = max(0.0, first_grid - median["grid"])
+    speedups = {
+        "grid": _speedups(seconds["grid"], checks * rows / ROWS_A_CHECK),
+        "heldout": _speedups(seconds["heldout"], 0.0),
+    }
+    roof = max(roofs.values())
+    return {
+        "model": subject.weights.name,
+        "binding": subject.weights.evidence[0],
+        "parameters": subject.checkpoint.parameters,
+        "device": device_name(device),
+        "threads": torch.get_num_threads(),
+        "tokens": jobs.text.numel(),
+        "grid_speedup": statistics.median(speedups["grid"]),
+        "heldout_speedup": statistics.median(speedups["heldout"]),
+        "roof_fraction": sum(operations.values()) / sum(median.values()) / roof,
+        "speedups": speedups,
+        "seconds": seconds,
+        "check_seconds": checks,
+        "operations": operations,
+        "product_rates": roofs,
+        "back_end": "onednn" if device.type == "cpu" and jobs.products.uses_onednn else "blas",
+        "gap_nats": {"grid": grid_gap, "heldout": heldout_gap},
+        "agrees": bool(same_counts and grid_gap <= AGREEMENT and heldout_gap <= AGREEMENT),
+        "gave_way": sorted({*jobs.scorer.gave_way.values(), jobs.products.gave_way} - {""}),
+        "peak_bytes": peak_bytes(device),
+    }
+
+
+def _speedups(seconds: dict[str, list[float]], overhead: float) -> list[float]:
+    pairs = zip(seconds["plain"], seconds["ours"], strict=True)
+    return [plain / (ours + overhead) for plain, ours in pairs]
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak

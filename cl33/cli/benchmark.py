@@ -1,0 +1,72 @@
+"""`cl33 bench`."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+import typer
+
+from cl33.bundle.tree import File
+from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, settings, show
+from cl33.errors import AuditError
+
+JOBS = {"grid": "native, ops-off, 3 cuts", "heldout": "held-out decoding", "head": "probe's head"}
+
+
+def _spread(values: list[float], unit: str) -> str:
+    return f"{median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    lines = [
+        f"{found['model']}: {found['parameters']:,} parameters; {found['binding']}",
+        f"{found['device']}, {found['threads']} threads, {found['tokens']:,} tokens a job;"
+        f" the median and range of {len(found['speedups']['grid'])} rounds",
+    ]
+    for job, ways in found["seconds"].items():
+        lines += [f"{JOBS[job]:<25}{way:<22}{_spread(ways[way], ' s')}" for way in ways]
+        if job in found["speedups"]:
+            lines.append(f"{JOBS[job]:<25}{'speed-up':<22}{_spread(found['speedups'][job], '×')}")
+    rates = ", ".join(f"{name}: {rate / 1e9:,.0f}" for name, rate in found["product_rates"].items())
+    gaps, peak = found["gap_nats"], found["peak_bytes"]
+    return [
+        *lines,
+        f"checks against forward: {found['check_seconds']:.3g} s a slice, counted in the speed-up",
+        f"share of the fp32 roof: {found['roof_fraction']:.0%} with {found['back_end']}"
+        f" (GFLOP/s of {rates})",
+        f"the two ways {'agree' if found['agrees'] else 'DISAGREE'}: {gaps['grid']:.1g} nats a"
+        f" token in the grid, {gaps['heldout']:.1g} in decoding",
+        *(f"a fast path gave way: {reason}" for reason in found["gave_way"]),
+        f"peak memory of both ways: {f'{peak / 1e9:.1f} GB' if peak else 'unknown'}",
+    ]
+
+
+def bench(
+    ckpt: Annotated[Path | None, typer.Option(help="Time this checkpoint instead.")] = None,
+    probe: Annotated[Path | None, typer.Option(help="Default: the one beside --ckpt.")] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="Default: 5, as time allows.")] = None,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+    adapter: Adapter = None,
+) -> None:
+    """Time the audit's path beside the plain one, at the published shape with random weights."""
+    from cl33.bench.subject import random_subject
+    from cl33.bench.timing import benchmark
+    from cl33.bundle.subject import Subject
+    from cl33.measure.devices import available_device
+
+    available_device(device)
+    if (probe or adapter) and not ckpt:
+        raise AuditError(f"{probe or adapter}: name its checkpoint with --ckpt")
+    given = ckpt and Subject.open(
+        File.loose(ckpt),
+        File.loose(probe or probe_beside(ckpt)),
+        device,
+        settings(trust_code, adapter),
+    )
+    with nullcontext(given) if given else random_subject(device) as subject:
+        found = benchmark(subject, rounds)
+    show(found, as_json, _lines(found))
+    raise typer.Exit(0 if found["agrees"] else 1)
