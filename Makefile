@@ -21,5 +21,5 @@ sums:
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[corpus,test,lint]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[corpus,harness,test,lint]"
 	touch $@

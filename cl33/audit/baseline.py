@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cl33.audit.render.words import figure_text
-from cl33.audit.report import Report, Row, read_report
+from cl33.audit.report import MEASURING, Report, Row, read_report
+from cl33.audit.verdicts import ABSOLUTE_DRIFT
 from cl33.errors import AuditError
 
 
@@ -35,7 +36,7 @@ def compare(old: Report, new: Report, ledger_keys: set[str]) -> Comparison:
     rows = {row.id: row for row in new.rows}
     for before in old.rows:
         if after := rows.pop(before.id, None):
-            result.compared += before.kind in ("measurement", "control")
+            result.compared += before.kind in MEASURING
             regressions = _regressions(before, after)
             result.regressions += [f"{before.id}: {line}" for line in regressions]
             if not regressions and before.verdict != after.verdict:
@@ -63,6 +64,14 @@ def compare(old: Report, new: Report, ledger_keys: set[str]) -> Comparison:
     return result
 
 
+def figure_gap(one: Row, other: Row) -> float:
+    """How far apart two measured figures are, beyond their ties."""
+    (low, high), (other_low, other_high) = (
+        row.ties or (row.measured or 0.0,) * 2 for row in (one, other)
+    )
+    return max(0.0, other_low - high, low - other_high)
+
+
 def _regressions(old: Row, new: Row) -> list[str]:
     found = []
     if (old.verdict == "pass" and new.verdict != "pass") or (
@@ -76,16 +85,16 @@ def _regressions(old: Row, new: Row) -> list[str]:
 
     # The stricter tolerance holds, or one change could move a figure and excuse it too.
     drift = min(old.drift, new.drift)
-    (old_low, old_high), (new_low, new_high) = (
-        row.ties or (value, value) for row, value in ((old, old.measured), (new, new.measured))
-    )
-    if max(new_low - old_high, old_low - new_high) > drift:
+    # A relative tolerance grows with its figure, which is no widening.
+    growth = abs(new.measured / old.measured) if old.measured else 1.0
+    growth = 1.0 if new.unit in ABSOLUTE_DRIFT else max(1.0, growth)
+    if figure_gap(old, new) > drift:
         before, after = (figure_text(value, new.unit) for value in (old.measured, new.measured))
         moved = (
             f"moved by {new.measured - old.measured:+.3g}, over its drift tolerance of {drift:g}"
         )
         found.append(f"{before} → {after}: {moved}")
-    elif new.drift > 1.05 * old.drift + 1e-12:
+    elif new.drift > 1.05 * growth * old.drift + 1e-12:
         found.append(f"drift tolerance widened: {old.drift:g} → {new.drift:g}")
     if _is_looser(old.low, new.low, -1) or _is_looser(old.high, new.high, 1):
         found.append(f"expected range widened or moved: {_range(old)} → {_range(new)}")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cl33.audit.report import Kind, Row, Verdict
+from cl33.audit.report import MEASURING, Kind, Row, Verdict
 from cl33.bundle.bundle import Bundle
 from cl33.bundle.ledger import Entry
 from cl33.bundle.manifest import MANIFEST
@@ -12,6 +12,9 @@ from cl33.errors import AuditError
 _KINDS: dict[str, Kind] = {
     "integrity": "integrity",
     "control": "control",
+    "inversion": "experiment",
+    "tape": "experiment",
+    "parity": "experiment",
     "witness": "witness",
     "arithmetic": "arithmetic",
 }
@@ -81,7 +84,7 @@ def make_cases(bundle: Bundle, devices: list[str]) -> list[Case]:
     for key, entry in entries.items():
         case = Case(bundle.name, key, entry, "cpu")
         is_core = key in core or (case.kind == "integrity" and _files(bundle, entry) <= needed)
-        on_device = entry.checkpoint and case.kind in ("measurement", "control")
+        on_device = entry.checkpoint and case.kind in MEASURING
         cases += [
             Case(bundle.name, key, entry, device, is_core)
             for device in (devices if on_device else ["cpu"])

@@ -19,6 +19,7 @@ class Facts(BaseModel):
     bindings: dict[str, list[str]] = {}
     slices: dict[str, SliceFacts] = {}
     notes: dict[str, None] = {}
+    resumed: dict[str, list[int]] = {}
     witness: dict[str, str] = {}
     protocol: dict[str, Any] = {}
     environment: dict[str, str] = {}
@@ -26,7 +27,7 @@ class Facts(BaseModel):
 
     def absorb(self, other: "Facts") -> None:
         """Workers report in any order, so nothing here may depend on it."""
-        for name in ("files", "slices", "notes", "witness", "protocol", "environment"):
+        for name in ("files", "slices", "notes", "resumed", "witness", "protocol", "environment"):
             getattr(self, name).update(getattr(other, name))
         for name, evidence in other.bindings.items():
             self.bindings[name] = max(evidence, self.bindings.get(name, []), key=len)
@@ -53,6 +54,7 @@ def gather_facts(state: State) -> Facts:
             for name, rows in bundle.slices.items()
         },
         notes={note: None for subject in subjects for note in subject.passes.notes},
+        resumed={name: rows for one in subjects for name, rows in one.passes.resumed.items()},
         witness=state.witness,
         passage=state.passage,
     )

@@ -1,7 +1,8 @@
 """What a claim's test may ask for. Each checkpoint and slice is loaded once, by the bundle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,7 +11,9 @@ from cl33.audit.cases import Case
 from cl33.audit.report import Passage
 from cl33.audit.state import STATE
 from cl33.audit.verdicts import Expected
+from cl33.audit.workers import take_a_gpu
 from cl33.bundle.bundle import Bundle
+from cl33.bundle.peer import MATCHED_PEER, download_command
 from cl33.bundle.slices import Slice
 from cl33.errors import AuditError, Unsupported
 
@@ -37,6 +40,7 @@ def claim_case(request: pytest.FixtureRequest) -> Case:
 
         if not torch.cuda.is_available():
             pytest.skip(NO_GPU)
+        take_a_gpu(request.config)
     return case
 
 
@@ -95,6 +99,25 @@ def hub_subject(bundle: Bundle) -> Callable[[str, str], "Subject"]:
     from cl33.bundle.subject import Subject
 
     return cache(lambda name, device: Subject.open(name, None, device))
+
+
+@pytest.fixture
+def peer(
+    pytestconfig: pytest.Config, hub_subject: Callable[[str, str], "Subject"], claim_case: Case
+) -> Iterator["Subject"]:
+    """The model to compare bits per byte with. It is let go after each test; its sums are kept."""
+    option = pytestconfig.option
+    if not (option.bits_per_byte or option.peer):
+        raise Unsupported("it downloads a peer model; pass --bits-per-byte")
+    import_module("cl33.harness")  # says what to install, before any download
+    found = hub_subject(option.peer or MATCHED_PEER, claim_case.device)
+    try:
+        _ = found.model, found.tokenizer
+    except AuditError as error:
+        cure = f"get it with `{download_command(found.weights.name)}`, or name another with --peer"
+        raise Unsupported(f"{error}; {cure}") from error
+    yield found
+    found.weights.unload()
 
 
 @pytest.fixture

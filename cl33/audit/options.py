@@ -24,6 +24,8 @@ def add_options(parser: pytest.Parser) -> None:
     add("--adapter", type=Path, metavar="FILE", help="bind the model with this adapter")
     add("--witness", action="store_true", help="also run the release's own two scripts")
     add("--slow-controls", action="store_true", help="also run controls that download or train")
+    add("--bits-per-byte", action="store_true", help="also compare bits per byte with a peer")
+    add("--peer", metavar="NAME[@REVISION]", help="the same, with this peer from the Hub")
     add("--batch-rows", type=int, metavar="N", help="rows in a batch (default: by device)")
     add("--resume", type=Path, metavar="DIR", help="keep per-row sums there, and reuse them")
     add("--baseline", type=Path, metavar="FILE", help="fail on a regression against this report")
@@ -94,11 +96,11 @@ def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
         "--bundle",
         str(option.bundle or config.getini("cl33_bundle") or bundle.name),
     ]
-    for name in ("ledger", "adapter", "wikitext", "batch_rows"):
+    for name in ("ledger", "adapter", "wikitext", "peer", "batch_rows"):
         if value := getattr(option, name):
             words += [f"--{name.replace('_', '-')}", str(value)]
     words += [word for device in option.device or () for word in ("--device", device)]
-    flags = ("trust_code", "witness", "slow_controls")
+    flags = ("trust_code", "witness", "slow_controls", "bits_per_byte")
     words += [f"--{name.replace('_', '-')}" for name in flags if getattr(option, name)]
     words += ["-k", option.keyword] if option.keyword else []
     words += ["-m", option.markexpr] if option.markexpr else []

@@ -3,11 +3,10 @@
 Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin"]` in a conftest.
 """
 
-import os
-
 import pytest
 
-from cl33.audit import collection, fixtures, options, outcomes
+from cl33.allocator import ask_for_huge_pages
+from cl33.audit import collection, fixtures, options, outcomes, workers
 from cl33.audit.baseline import read_baseline
 from cl33.audit.cases import make_cases
 from cl33.audit.recorder import Recorder
@@ -37,6 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.option.help:
         return
+    ask_for_huge_pages()
     worker = getattr(config, "workerinput", None)
     try:
         bundle = options.open_bundle(config)
@@ -48,13 +48,6 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(Recorder(config, state, baseline), "cl33-recorder")
     except AuditError as error:
         raise pytest.UsageError(visible(str(error))) from error
-    for module in (collection, fixtures, outcomes):
+    for module in (collection, fixtures, outcomes, workers):
         config.pluginmanager.register(module)
-
-    # Rows that share a pass go to one worker, and the workers share out the cores.
-    if getattr(config.option, "dist", "no") == "load":
-        config.option.dist = "loadgroup"
-    if worker is not None:
-        config.option.loadgroup = True
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // worker["workercount"])))
+    workers.share_out(config)

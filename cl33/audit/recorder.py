@@ -7,19 +7,17 @@ from typing import Any
 
 import pytest
 
-from cl33.audit import options
+from cl33.audit import agreement, options
 from cl33.audit.baseline import Comparison, compare
 from cl33.audit.cases import Case
 from cl33.audit.facts import Facts, versions
 from cl33.audit.render import write_outputs
 from cl33.audit.render.terminal import comparison_lines, report_lines
-from cl33.audit.report import KINDS, BundleFacts, CoverageEntry, Report, Row
+from cl33.audit.report import KINDS, MEASURING, BundleFacts, CoverageEntry, Report, Row
 from cl33.audit.state import State
 from cl33.bundle.bundle import PUBLISHED, differences_from_pins, has_release_names
 from cl33.bundle.ledger import published_ledger, published_release
 from cl33.errors import AuditError
-
-MEASURING = ("measurement", "control")
 
 
 class Recorder:
@@ -84,7 +82,8 @@ class Recorder:
 
     def _gate(self, report: Report, outputs: dict[str, Path | None]) -> Comparison:
         assert self.baseline
-        comparison = compare(self.baseline, report, {case.key for case in self.state.cases})
+        keys = {agreement.KEY, *(case.key for case in self.state.cases)}
+        comparison = compare(self.baseline, report, keys)
         if comparison.regressions:
             report.problems.append(
                 f"{len(comparison.regressions)} regressions against the baseline"
@@ -111,6 +110,7 @@ class Recorder:
             self.rows.get(case.row_id) or case.row("error", detail="the run ended before this row")
             for case in sorted(due, key=lambda case: KINDS.index(case.kind))
         ]
+        rows += filter(None, [agreement.agreement_row(rows)])
         problems = list(dict.fromkeys(self.problems))
         asked = any(case.kind in MEASURING for case in self.collected.values())
         could = any(case.kind in MEASURING for case in state.cases)
@@ -124,6 +124,7 @@ class Recorder:
                 CoverageEntry(id=key, **entry.model_dump())
                 for key, entry in (bundle.ledger.coverage or published_ledger().coverage).items()
             ],
+            resumed=dict(sorted(facts.resumed.items())),
             problems=problems,
             notes=self._notes(),
             left_out=[case.row_id for case in state.cases if case.row_id not in due_ids],

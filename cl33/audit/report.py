@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, Field
 
 from cl33.bundle.files import read_text, validate, write_text
+from cl33.bundle.recorded import TrainingControls
 from cl33.errors import AuditError
 
 FORMAT = 1
@@ -16,10 +17,12 @@ MAX_REPORT_BYTES = 16 << 20
 Verdict = Literal[
     "pass", "fail", "error", "inconclusive", "not-replicated", "reported", "unmeasured"
 ]
-Kind = Literal["integrity", "measurement", "control", "witness", "arithmetic"]
+Kind = Literal["integrity", "measurement", "control", "experiment", "witness", "arithmetic"]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
-KINDS: tuple[Kind, ...] = ("integrity", "measurement", "control", "witness", "arithmetic")
+KINDS: tuple[Kind, ...] = get_args(Kind)
+# The kinds whose figures come from our passes through a model.
+MEASURING: tuple[Kind, ...] = ("measurement", "control", "experiment")
 
 
 class Row(BaseModel):
@@ -28,12 +31,21 @@ class Row(BaseModel):
     verdict: Verdict
     measured: Finite | None = None
     expected: str = Field("", description="As the ledger states it; empty if only reported.")
-    low: Finite | None = Field(None, description="The accepted range, with every allowance.")
+    low: Finite | None = Field(
+        default=None, description="The accepted range, with every allowance."
+    )
     high: Finite | None = None
-    interval: tuple[Finite, Finite] | None = Field(None, description="95 %, over the slice's rows.")
-    ties: tuple[Finite, Finite] | None = Field(None, description="What near-ties could make it.")
+    interval: tuple[Finite, Finite] | None = Field(
+        default=None, description="95 %, over the slice's rows."
+    )
+    ties: tuple[Finite, Finite] | None = Field(
+        default=None, description="What near-ties could make it."
+    )
+    curve: list[tuple[int, Finite]] | None = Field(
+        default=None, description="The figure by length."
+    )
     unit: str = "number"
-    drift: Finite = Field(0, description="How far it may move before --baseline objects.")
+    drift: Finite = Field(default=0, description="How far it may move before --baseline objects.")
     on_miss: str | None = None
     fail_below: Finite | None = None
     kind: Kind = "measurement"
@@ -54,7 +66,7 @@ class BundleFacts(BaseModel):
     is_published_release: bool = Field(False, description="Every file hashed matches our pins.")
     repository: str | None = None
     revision: str | None = None
-    files: dict[str, str] = Field({}, description="The sha256 of each file that was read.")
+    files: dict[str, str] = Field(default={}, description="The sha256 of each file that was read.")
     unchecked: list[str] = []
     differences_from_pins: list[str] = []
 
@@ -87,14 +99,24 @@ class Report(BaseModel):
     bundle: BundleFacts
     rows: list[Row]
     coverage: list[CoverageEntry] = []
-    problems: list[str] = Field([], description="What makes the run fail, beyond its rows.")
+    training_controls: TrainingControls | None = Field(
+        default=None, description="Recorded small-scale results of ours. Not measured in this run."
+    )
+    resumed: dict[str, list[int]] = Field(
+        default={}, description="Each pass's rows that --resume gave."
+    )
+    problems: list[str] = Field(default=[], description="What makes the run fail, beyond its rows.")
     notes: list[str] = []
-    left_out: list[str] = Field([], description="Rows not selected, or skipped for lack of a GPU.")
+    left_out: list[str] = Field(
+        default=[], description="Rows not selected, or skipped for lack of a GPU."
+    )
     bindings: dict[str, list[str]] = {}
     slices: dict[str, SliceFacts] = {}
     protocol: dict[str, Any] = {}
     passage: Passage | None = None
-    witness: dict[str, str] = Field({}, description="What the release's own scripts printed.")
+    witness: dict[str, str] = Field(
+        default={}, description="What the release's own scripts printed."
+    )
     command: str = ""
     environment: dict[str, str] = {}
 

@@ -15,8 +15,17 @@ from cl33.measure.figure import MIN_ROWS, Figure
 RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
 ABSOLUTE_SLACK = {"bits": 1e-4}
 # How far a figure may move between two runs, unless its entry says. Others get RELATIVE_DRIFT.
-ABSOLUTE_DRIFT = {"rate": 5e-4, "bits": 1e-3, "logits": 1e-4, "gap": 5e-4, "count": 0.0}
+ABSOLUTE_DRIFT = {
+    "rate": 5e-4,
+    "bits": 1e-3,
+    "logits": 1e-4,
+    "gap": 5e-4,
+    "count": 0.0,
+    "similarity": 5e-3,
+}
 RELATIVE_DRIFT = 1e-3
+# These are made of rounding errors, which differ from one kernel to the next.
+ROUNDING_DRIFT = {"error": 9.0, "length": 0.5}
 # Decimal bounds are not exact in binary.
 _HAIR = 1e-12
 
@@ -46,8 +55,8 @@ class Expected:
             raise AuditError(f"rows.{self.case.key}: `of` must be one of {', '.join(options)}")
         return options[self.of]
 
-    def check(self, measured: float, note: str = "") -> None:
-        """`note` says what was found, and is shown if the figure is out of range."""
+    def check(self, measured: float, note: str = "", caution: str = "") -> None:
+        """`note` says what was found, and is shown on a miss. A `caution` is always shown."""
         __tracebackhide__ = True
         if self.row is not None:
             self.row = None
@@ -55,6 +64,7 @@ class Expected:
         if not isinstance(measured, Figure):
             measured = Figure(float(measured), "count" if isinstance(measured, int) else "number")
         self.row = judge(self.case, measured, note)
+        self.row.caution = "; ".join(filter(None, (caution, self.row.caution)))
         if self.row.verdict not in ("pass", "reported"):
             raise Verdicted(self.row.detail)
 
@@ -95,6 +105,7 @@ def judge(case: Case, figure: Figure, note: str = "") -> Row:
         measured=_tidy(value),
         interval=interval and tuple(_tidy(end, 5) for end in interval),
         ties=tuple(map(_tidy, figure.reach)) if figure.reach[0] < figure.reach[1] else None,
+        curve=figure.curve and [(length, _tidy(value, 3)) for length, value in figure.curve],
         drift=_tidy(_drift(case, figure), 3),
         detail=detail,
         caution=_caution(case, figure, interval),
@@ -127,7 +138,8 @@ def _accepted(case: Case, figure: Figure) -> tuple[float, float]:
 def _drift(case: Case, figure: Figure) -> float:
     if case.entry.drift is not None:
         return case.entry.drift * (1 if figure.unit in ABSOLUTE_DRIFT else abs(figure))
-    return ABSOLUTE_DRIFT.get(figure.unit, RELATIVE_DRIFT * abs(figure))
+    relative = ROUNDING_DRIFT.get(figure.unit, RELATIVE_DRIFT)
+    return ABSOLUTE_DRIFT.get(figure.unit, relative * abs(figure))
 
 
 def _caution(case: Case, figure: Figure, interval: tuple[float, float] | None) -> str:

@@ -1,8 +1,9 @@
 """The table for a pull request or a review."""
 
 import re
+from collections.abc import Iterable
 
-from cl33.audit.render import words
+from cl33.audit.render import controls, words
 from cl33.audit.report import Report
 
 
@@ -13,8 +14,9 @@ def _text(text: str) -> str:
     return re.sub(r"@|:(?=//)|(?<=www)\.", "\\g<0>&#8203;", escaped)
 
 
-def _table_line(cells: tuple[str, ...]) -> str:
-    return f"| {' | '.join(map(_text, cells))} |"
+def _table(columns: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> list[str]:
+    head, *body = (f"| {' | '.join(map(_text, cells))} |" for cells in (columns, *rows))
+    return [head, "|" + "---|" * len(columns), *body]
 
 
 def render_markdown(report: Report) -> str:
@@ -26,11 +28,10 @@ def render_markdown(report: Report) -> str:
         *(f"- {_text(line)}" for line in words.tallies(report)),
     ]
     for heading, rows in words.sections(report, words.CLAIMS_FIRST).items():
-        lines += ["", f"### {heading}", "", _table_line(words.COLUMNS)]
-        lines += [
-            "|" + "---|" * len(words.COLUMNS),
-            *(_table_line(words.cells(row)) for row in rows),
-        ]
+        lines += ["", f"### {heading}", "", *_table(words.COLUMNS, map(words.cells, rows))]
+    if recorded := report.training_controls:
+        lines += ["", f"### {controls.HEADING}", "", _text(controls.method(recorded)), ""]
+        lines += _table(controls.COLUMNS, controls.table(recorded))
     lists = {
         "Notes": words.explanations(report) + words.remarks(report),
         "Coverage: not tested": [f"{entry.claim}: {entry.reason}" for entry in report.coverage],

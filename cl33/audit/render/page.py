@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from cl33.audit.render import words
+from cl33.audit.render import controls, words
 from cl33.audit.render.plots import make_plots
 from cl33.audit.report import Passage, Report
 
@@ -42,6 +42,7 @@ def render_page(report: Report) -> str:
     return environment.get_template("page.html.jinja").render(
         report=report,
         words=words,
+        controls=controls,
         plots=plots,
         tokens=_tokens(report.passage) if report.passage else [],
         findings=words.explanations(measured),

@@ -64,7 +64,7 @@ def make_plots(report: Report) -> list[Plot]:
         if first and row.slice == first.slice and row.checkpoint in (None, first.checkpoint)
     ]
     with matplotlib.rc_context(STYLE):
-        plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows)]
+        plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows), _tape(rows)]
     return [plot for plot in plots if plot]
 
 
@@ -149,6 +149,25 @@ def _grid(rows: list[Row]) -> Plot | None:
     return _against_expected("The §3.2 grid", [*cuts.values()], "perplexity over native", caption)
 
 
+def _tape(rows: list[Row]) -> Plot | None:
+    curves = [row for row in _of(rows, "tape.error") if row.curve]
+    curves = [row for row in curves if row.checkpoint == curves[0].checkpoint][:2]
+
+    def draw(axes: Axes) -> None:
+        for row, style in zip(curves, ("-", "--"), strict=False):
+            lengths, errors = zip(*row.curve or (), strict=True)
+            shown = [max(error, 1e-17) for error in errors]  # a log scale has no zero
+            axes.plot(lengths, shown, style, color="black", label=visible(row.of or ""))
+        _log_axis(axes, "x")
+        axes.set(yscale="log", xlabel="steps forward and back (log scale)", ylabel="error")
+        axes.yaxis.set_major_formatter("{x:.0e}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.legend(frameon=False, loc="lower right")
+
+    caption = "Our protocol, worst row and block. From about 1 up, the start state is lost."
+    return Plot("Undoing the tape", caption, _svg(draw, 8)) if curves else None
+
+
 def _dots(axes: Axes, points: list[Point], unit: str) -> None:
     for place, point in enumerate(points):
         value = (point.row.measured or 0) * point.scale
@@ -179,7 +198,7 @@ def _svg(draw: Callable[[Axes], None], lines: float) -> str:
     axes = figure.add_subplot()
     draw(axes)
     has_labels = axes.get_ylabel() == ""
-    left, right = (0.36, 0.81) if has_labels else (0.15, 0.97)
+    left, right = (0.36, 0.81) if has_labels else (0.18, 0.97)
     figure.subplots_adjust(left, 0.5 / height, right, 1 - 0.1 / height)
     out = io.StringIO()
     figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))

@@ -1,10 +1,24 @@
 """The table that ends a run, as plain lines."""
 
+from collections.abc import Callable
+
 from rich.cells import cell_len, set_cell_size
 
 from cl33.audit.baseline import Comparison
-from cl33.audit.render import words
+from cl33.audit.render import controls, words
 from cl33.audit.report import Report
+
+
+def _aligner(table: list[tuple[str, ...]]) -> Callable[[tuple[str, ...]], str]:
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    return lambda cells: "  ".join(map(set_cell_size, cells, widths)).rstrip()
+
+
+def _recorded_lines(report: Report) -> list[str]:
+    if not (recorded := report.training_controls):
+        return []
+    table = [controls.COLUMNS, *controls.table(recorded)]
+    return [controls.HEADING, controls.method(recorded), *map(_aligner(table), table)]
 
 
 def report_lines(report: Report) -> list[str]:
@@ -12,16 +26,12 @@ def report_lines(report: Report) -> list[str]:
         heading: [tuple(map(words.visible, words.cells(row))) for row in rows]
         for heading, rows in words.sections(report).items()
     }
-    table = [words.COLUMNS, *(cells for rows in sections.values() for cells in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-
-    def aligned(cells: tuple[str, ...]) -> str:
-        return "  ".join(map(set_cell_size, cells, widths)).rstrip()
-
+    aligned = _aligner([words.COLUMNS, *(cells for rows in sections.values() for cells in rows)])
     lines = [aligned(words.COLUMNS)]
     for heading, rows in sections.items():
         lines += ["", heading, *map(aligned, rows)]
     blocks = [
+        _recorded_lines(report),
         ["Coverage (claims of the paper that no released file can settle)"] * bool(report.coverage)
         + [f"{entry.claim}: {entry.reason}" for entry in report.coverage],
         [

@@ -9,10 +9,18 @@ HEADINGS: dict[Kind, str] = {
     "integrity": "Integrity",
     "measurement": "Measurements",
     "control": "Controls (our protocol; they inform, and are never a pass)",
+    "experiment": "Experiments (our protocols, for results that the release leaves out)",
     "witness": "The author's own scripts (their figures, not ours)",
     "arithmetic": "Arithmetic on the paper's card (no weights involved)",
 }
-CLAIMS_FIRST: tuple[Kind, ...] = ("measurement", "control", "witness", "integrity", "arithmetic")
+CLAIMS_FIRST: tuple[Kind, ...] = (
+    "measurement",
+    "control",
+    "experiment",
+    "witness",
+    "integrity",
+    "arithmetic",
+)
 BASES = {
     "paper": "the paper's figure",
     "frozen": "own frozen figure",
@@ -30,9 +38,11 @@ def visible(text: str) -> str:
 def figure_text(value: float, unit: str, like: str = "") -> str:
     """With enough digits to be held against `like`, the expected figure."""
     decimals = max(map(len, re.findall(r"\.(\d+)", like)), default=0)
-    if unit == "count" or (unit == "number" and value == round(value) and abs(value) < 1e15):
+    if unit in ("count", "length") or (
+        unit == "number" and value == round(value) and abs(value) < 1e15
+    ):
         return f"{value:,.0f}"
-    if unit in ("logits", "gap"):
+    if unit in ("logits", "gap", "error"):
         return f"{value:.2g}"
     if unit == "number" or abs(value) >= 1e9:
         return f"{value:,.6g}"

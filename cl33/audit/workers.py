@@ -1,0 +1,41 @@
+"""Runs under pytest-xdist: keeps shared passes together, and shares out cores and GPUs."""
+
+import os
+from typing import Any
+
+import pytest
+
+# In a worker's input: its place among the workers of its machine, and their number.
+PLACE = "cl33_place"
+
+
+def _machine(spec: Any) -> str:
+    if spec.ssh:
+        return str(spec.ssh).split()[-1].rpartition("@")[2]
+    return str(spec.socket or "").rpartition(":")[0]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    own = node.gateway.spec
+    neighbours = [spec for spec in node.nodemanager.specs if _machine(spec) == _machine(own)]
+    place = next((index for index, spec in enumerate(neighbours) if spec is own), 0)
+    node.workerinput[PLACE] = (place, len(neighbours))
+
+
+def share_out(config: pytest.Config) -> None:
+    """Call it before torch is imported."""
+    if getattr(config.option, "dist", "no") == "load":
+        config.option.dist = "loadgroup"
+    if worker := getattr(config, "workerinput", None):
+        config.option.loadgroup = True
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // worker[PLACE][1])))
+
+
+def take_a_gpu(config: pytest.Config) -> None:
+    """Makes plain `cuda` mean this worker's share of its machine's GPUs."""
+    if worker := getattr(config, "workerinput", None):
+        import torch
+
+        torch.cuda.set_device(worker[PLACE][0] % torch.cuda.device_count())

@@ -1,0 +1,110 @@
+"""The reversible tape: scan a model's rotors forward, and undo them with ηRᵀη."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl33 import algebra
+from cl33.errors import AuditError, Unsupported
+from cl33.measure.figure import Figure, Sums
+
+MAX_LENGTH = 1024
+PRECISIONS = {"fp32": torch.float32, "float64": torch.float64}
+TOLERATED_ERROR = 1e-3
+START_SEED = 0
+# Products of so many rotors in a row are held against η.
+DRIFT_STEPS = (1, 2, 4, 8, 16, 32)
+# A rotor this near the group, as a share of its size, is off by fp32 rounding alone.
+ROUNDING = 1e-4
+
+
+def _defect(rotors: Tensor) -> Tensor:
+    """ηRᵀηR − 1, whose entries are those of RᵀηR − η but for signs."""
+    return algebra.inverse(rotors) @ rotors - torch.eye(algebra.DIM).to(rotors)
+
+
+def _refined(rotors: Tensor) -> Tensor:
+    """fp32 rotors as float64 would have made them: merely widened, they keep their fp32 rounding.
+
+    Two Newton steps onto the group. A matrix that is further off than rounding stays as it is.
+    """
+    refined = rotors = rotors.double()
+    near = _defect(rotors).abs().amax((-2, -1)) <= ROUNDING * rotors.square().amax((-2, -1))
+    for _ in range(2):
+        refined = refined - refined @ _defect(refined) / 2
+    return torch.where(near[..., None, None], refined, rotors)
+
+
+def _unit(states: Tensor) -> Tensor:
+    return states * states.square().sum(1, keepdim=True).rsqrt()
+
+
+def reversal_errors(rotors: Tensor) -> Tensor:
+    """(time, blocks, 6, 6) → (time,): entry L − 1 is the worst block's error, L steps and back.
+
+    A state is kept at unit length, since boosts would overflow it. The error is how far apart
+    the start and what comes back lie: 2 is the most, and about 1.4 means that nothing is left.
+    """
+    random = torch.Generator().manual_seed(START_SEED)
+    start = _unit(torch.randn(rotors.shape[1], algebra.DIM, 1, generator=random).to(rotors))
+    states = [start]
+    for rotor in rotors:
+        states.append(_unit(rotor @ states[-1]))
+    # All lengths at once: going back, each joins the others at its own last step.
+    tapes = start[..., :0]
+    for step, undo in zip(range(len(rotors), 0, -1), algebra.inverse(rotors).flip(0), strict=True):
+        tapes = _unit(undo @ torch.cat([states[step], tapes], dim=2))
+    # A state that cancelled to nothing is lost, and a rotor that is not finite is a fault.
+    return (tapes - start).norm(dim=1).nan_to_num(2.0).amax(0) + 0 * rotors.sum()
+
+
+def _drifts(rotors: Tensor) -> Tensor:
+    """The largest entry of PᵀηP − η for each of DRIFT_STEPS, with products taken in float64."""
+    products, drifts = rotors.double(), []
+    for _ in DRIFT_STEPS:
+        drifts.append(_defect(products).abs().max() if len(products) else products.new_zeros(()))
+        products = products[1::2] @ products[: len(products) // 2 * 2 : 2]
+    return torch.stack(drifts)
+
+
+def tape_row(rotors: Tensor) -> Sums:
+    """One row's rotors, (time, blocks, 6, 6) → its drifts, then its errors in each precision."""
+    errors = [reversal_errors(rotors.float()).double(), reversal_errors(_refined(rotors))]
+    return torch.cat([_drifts(rotors), *errors]).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class Tape:
+    """Every figure is that of the worst row and block."""
+
+    rows: Sums  # from `tape_row`
+
+    def errors(self, precision: str) -> Sums:
+        """For lengths 1, 2, 3 and so on."""
+        if precision not in PRECISIONS:
+            raise AuditError(f"{precision} is not a precision; give {' or '.join(PRECISIONS)}")
+        worst = self.rows[:, len(DRIFT_STEPS) :].max(0).reshape(len(PRECISIONS), -1)
+        return worst[list(PRECISIONS).index(precision)]
+
+    def final_error(self, precision: str) -> Figure:
+        """At the full length, with the curve that leads there."""
+        errors = self.errors(precision)
+        lengths = np.unique(np.geomspace(1, len(errors), 31).round().astype(int))
+        figure = Figure(errors[-1] + 0 * errors.sum(), "error")
+        figure.curve = [(int(length), float(errors[length - 1])) for length in lengths]
+        return figure
+
+    def longest(self, precision: str) -> Figure:
+        """Up to this length, every tape comes back within TOLERATED_ERROR."""
+        errors = self.errors(precision)
+        return Figure((errors <= TOLERATED_ERROR).cumprod().sum() + 0 * errors.sum(), "length")
+
+    def drift(self, steps: str) -> Figure:
+        known = [str(count) for count in DRIFT_STEPS]
+        if steps not in known:
+            raise AuditError(f"{steps} is not a number of rotors; give one of {', '.join(known)}")
+        if int(steps) > len(self.errors("fp32")):
+            raise Unsupported(f"the slice's rows have fewer than {steps} positions")
+        return Figure(self.rows[:, known.index(steps)].max(), "error")
