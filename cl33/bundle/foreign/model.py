@@ -85,7 +85,7 @@ class ForeignModel:
         return F.linear(features, head.weight[vocabulary], head.bias[vocabulary])
 
     def rotors(self, record: Record) -> Tensor:
-        node = _found(self.readout.rotors, "the scan's rotors are never in one tensor")
+        node = _found(self.readout.rotors, "no one tensor holds rotors as the scan applies them")
         assert node.axes
         rotors = node.axes.view(self._until(record, node.site, []), *record.Bs.shape[:2])
         return rotors.reshape(*record.Bs.shape[:3], DIM, DIM)

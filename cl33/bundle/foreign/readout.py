@@ -50,15 +50,11 @@ def find_readout(search: Search, roles: Roles) -> Readout:
         attended = None
 
     local = roles.Bs.moves - roles.Bs.spreads - roles.Bq.moves - roles.Bk.moves
-    rotors = [
-        node
-        for node in (trace.ancestors([states]) & local if states else ())
-        if trace.width(node) == state_width * DIM and is_rotor(node)
-    ]
+    feeding = trace.ancestors([states]) & local if states else set()
     readout = Readout(
         states,
         attended,
-        max(rotors, key=lambda node: node.index, default=None),
+        _applied_rotors(trace, [one for one in feeding if trace.width(one) == state_width * DIM]),
         _affine_head(search),
         _emitter_blocks(search, min(candidate.members[0].index for candidate in roles)),
     )
@@ -66,6 +62,14 @@ def find_readout(search: Search, roles: Roles) -> Readout:
         if (node := getattr(readout, part)) and not _at_any_length(search, node):
             setattr(readout, part, None)
     return readout
+
+
+def _applied_rotors(trace: Trace, matrices: list[Node]) -> Node | None:
+    """The last rotors among these, unless the code bends or damps them before it scans."""
+    rotors = max(filter(is_rotor, matrices), key=lambda node: node.index, default=None)
+    later = trace.descendants([rotors]) & set(matrices) - {rotors} if rotors else set()
+    bent = any(node.value is not None and node.value.shape[-2:] == (DIM, DIM) for node in later)
+    return None if bent else rotors
 
 
 def _gate(search: Search, candidates: list[Node], inside: set[Node]) -> Node | None:

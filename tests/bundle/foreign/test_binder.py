@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from cl33.api import AuditError, Unsupported, open_bundle
+from cl33.bundle.experiments import reversal
 from cl33.bundle.witnesses import Witness
 from cl33.record import shuffled_order
 from tests.support import CHAT, PROBE, audit, checkpoint_of, rehash, rewrite
@@ -41,6 +42,7 @@ def test_a_stand_in_binds_with_no_adapter_and_matches_its_own_scripts(release, s
     assert f"{heldout.decode().ce_bits:.6f}"[:-2] in "".join(outputs.values())
     assert frozen.bypass() == 0 and not frozen.passes.notes
     assert all(frozen.ratio(cut) != 1 for cut in ("scan_pinned", "scan_shuffled", "eta_off"))
+    assert reversal(frozen).drift("1") < 1e-3
     assert sorted(release(style).rglob("*")) == before and "model_v2" not in sys.modules
 
 
