@@ -37,6 +37,7 @@ def compare_designs(
     use_true_fp32()
     corpus = Corpus.build(recipe, recipe_path.parent, work / "packages")
     heldout = _heldout_rows(recipe, corpus)
+    work.mkdir(parents=True, exist_ok=True)
     controls: dict[str, Control] = {}
     for seed in range(recipe.seed, recipe.seed + recipe.seeds):
         seeded = recipe.model_copy(update={"seed": seed})
