@@ -3,6 +3,9 @@
 import contextlib
 import io
 import json
+import os
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,6 +79,24 @@ def audit(bundle, *arguments):
         result = cl33("audit", f"--bundle={bundle}", f"--claims-json={path}", *quiet, *arguments)
         result.report = json.loads(path.read_text("utf-8")) if path.exists() else None
     return result
+
+
+def run_pytest(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def own_claim(folder, bundle, body, **entry):
+    (folder / "own").mkdir()
+    path = folder / "own" / f"test_{folder.name}.py"
+    path.write_text(
+        "import os, numpy, pytest\nfrom cl33.api import Unsupported\n"
+        f"@pytest.mark.claim('mine.thing')\ndef test_thing(expected):\n    {body}\n"
+    )
+    with ledger_of(bundle) as ledger:
+        ledger["rows"]["thing"] = {"claim": "mine.thing", **entry}
+    return path
 
 
 def markov_rows(count, length, seed, noise=0.1):

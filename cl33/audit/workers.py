@@ -1,6 +1,7 @@
 """Runs under pytest-xdist: keeps shared passes together, and shares out cores and GPUs."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import pytest
@@ -13,6 +14,20 @@ def _machine(spec: Any) -> str:
     if spec.ssh:
         return str(spec.ssh).split()[-1].rpartition("@")[2]
     return str(spec.socket or "").rpartition(":")[0]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
+    """A remote worker runs in a checkout of its own, into which xdist would copy pytest."""
+    if all(spec.popen for spec in specs) or config.option.rsyncdir or config.getini("rsyncdirs"):
+        return
+    for word in config.invocation_params.args:
+        if os.path.exists(word):  # noqa: PTH110 (any word will do, even one too long for a path)
+            raise pytest.UsageError(
+                f"{word}: xdist passes no bare path to a remote worker. Run plain `pytest` in the"
+                " checkout, without claims/, and write options as --bundle=DIR"
+            )
+    config.pluginmanager.getplugin("dsession").nodemanager.roots.clear()
 
 
 @pytest.hookimpl(optionalhook=True)

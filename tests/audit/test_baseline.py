@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from cl33.audit.baseline import compare
+from cl33.audit.report import Report
 from tests.support import audit, checkpoint_of, cl33, ledger_of, rehash
 
 CORE = ("-m", "core", "--device=cpu")
@@ -70,6 +72,15 @@ def test_a_weaker_ledger_is_a_regression(mine, baseline, key, change, words):
     result = gated(mine, baseline)
     assert result.code == 1 and not result.having("fail", "error")
     assert any(key in note and words in note for note in result.report["notes"])
+
+
+def test_a_tolerance_that_only_grew_with_its_figure_was_not_widened(earlier):
+    old, new = (Report.model_validate_json(earlier) for _ in range(2))
+    before, after = (next(row for row in one.rows if row.id == "native-cpu") for one in (old, new))
+    before.drift, after.drift = 0.5 * before.measured, 0.7 * before.measured
+    assert "widened" in compare(old, new, set()).regressions[0]
+    after.measured *= 1.4
+    assert not compare(old, new, set()).regressions
 
 
 def test_a_file_dropped_from_the_manifest_is_a_regression(mine, tmp_path):

@@ -1,34 +1,13 @@
-import json
 import os
-import subprocess
-import sys
 import xml.etree.ElementTree as xml
 
 import pytest
 import torch
 
 from cl33.bundle.subject import Subject
-from tests.support import ROOT, audit, flip_a_bit, ledger_of, rewrite
+from tests.support import ROOT, audit, flip_a_bit, ledger_of, own_claim, rewrite, run_pytest
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-
-
-def run_pytest(*arguments, cwd=ROOT, **environment):
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-
-
-def own_claim(folder, bundle, body, **entry):
-    (folder / "own").mkdir()
-    path = folder / "own" / f"test_{folder.name}.py"
-    path.write_text(
-        "import os, numpy, pytest\nfrom cl33.api import Unsupported\n"
-        f"@pytest.mark.claim('mine.thing')\ndef test_thing(expected):\n    {body}\n"
-    )
-    with ledger_of(bundle) as ledger:
-        ledger["rows"]["thing"] = {"claim": "mine.thing", **entry}
-    return path
 
 
 def test_the_table_names_the_bundle_and_counts_kinds_apart(tiny):
@@ -181,35 +160,6 @@ def test_the_cards_own_arithmetic_holds_and_needs_no_file(tiny):
     result = audit(tiny, "--ledger=published", "-k", "arithmetic")
     assert result.code == 0 and len(result.having("pass")) == len(result.rows) > 20
     assert len(result.report["coverage"]) > 10 and "no claim was measured" in result.out
-
-
-def test_a_parallel_run_passes_against_a_serial_one_and_a_bundles_conftest_is_not_run(
-    mine, tmp_path
-):
-    serial, parallel = tmp_path / "serial.json", tmp_path / "parallel.json"
-    (mine / "conftest.py").write_text("raise SystemExit('a bundle ran its code')")
-    selection = ("-k", "not unlisted")
-    serial.write_text(json.dumps(audit(mine, *selection).report))
-    options = ("-n", 2, "--batch-rows", 3, "--baseline", serial, "--claims-json", parallel)
-    done = run_pytest("claims/", "--bundle", mine, *selection, *options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    old, new = (json.loads(path.read_text("utf-8")) for path in (serial, parallel))
-    assert [(row["id"], row["verdict"]) for row in old["rows"]] == [
-        (row["id"], row["verdict"]) for row in new["rows"]
-    ]
-    assert (old["bundle"], old["passage"], old["slices"]) == (
-        new["bundle"],
-        new["passage"],
-        new["slices"],
-    )
-
-
-def test_a_dead_worker_gives_an_error_row(mine, tmp_path):
-    path = own_claim(tmp_path, mine, "os._exit(0)", at_least=1)
-    options = ("-p", "cl33.audit.plugin", "-n", 1, "--max-worker-restart=0", "--claims-json=r.json")
-    done = run_pytest(path, f"--bundle={mine}", *options, cwd=tmp_path)
-    (row,) = json.loads((tmp_path / "r.json").read_text())["rows"]
-    assert done.returncode != 0 and row["verdict"] == "error"
 
 
 def test_the_plugin_is_inert_in_another_project(tmp_path):
