@@ -160,6 +160,7 @@ def test_the_cards_own_arithmetic_holds_and_needs_no_file(tiny):
     result = audit(tiny, "--ledger=published", "-k", "arithmetic")
     assert result.code == 0 and len(result.having("pass")) == len(result.rows) > 20
     assert len(result.report["coverage"]) > 10 and "no claim was measured" in result.out
+    assert result.out.count("To settle it: ") == len(result.report["coverage"])
 
 
 def test_the_plugin_is_inert_in_another_project(tmp_path):

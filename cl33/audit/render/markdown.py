@@ -34,7 +34,7 @@ def render_markdown(report: Report) -> str:
         lines += _table(controls.COLUMNS, controls.table(recorded))
     lists = {
         "Notes": words.explanations(report) + words.remarks(report),
-        "Coverage: not tested": [f"{entry.claim}: {entry.reason}" for entry in report.coverage],
+        "Coverage: not tested": words.coverage_lines(report),
         "To repeat the run": [report.command],
     }
     for heading, items in lists.items():

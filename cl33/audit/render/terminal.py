@@ -33,7 +33,7 @@ def report_lines(report: Report) -> list[str]:
     blocks = [
         _recorded_lines(report),
         ["Coverage (claims of the paper that no released file can settle)"] * bool(report.coverage)
-        + [f"{entry.claim}: {entry.reason}" for entry in report.coverage],
+        + words.coverage_lines(report),
         [
             f"bound {name}: {line}"
             for name, evidence in report.bindings.items()

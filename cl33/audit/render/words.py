@@ -128,6 +128,13 @@ def _named(ids: list[str]) -> str:
     return ", ".join(ids) if len(ids) < 3 else f"{ids[0]} and {len(ids) - 1} more"
 
 
+def coverage_lines(report: Report) -> list[str]:
+    return [
+        f"{entry.claim}: {entry.reason}" + f". To settle it: {entry.needs}" * bool(entry.needs)
+        for entry in report.coverage
+    ]
+
+
 def remarks(report: Report) -> list[str]:
     bundle = report.bundle
     lines = [f"problem: {problem}" for problem in report.problems] + report.notes
