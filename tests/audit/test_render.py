@@ -89,6 +89,6 @@ def test_the_page_in_a_browser(rendered, browser, width, media):
     page.goto(url)
     assert not events and page.locator("script, img, a").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.locator("figure svg").count() == 4 and page.locator(".miss").count() > 0
+    assert page.locator("figure svg").count() == 5 and page.locator(".miss").count() > 0
     assert "<script>alert(1)</script>" in page.inner_text("table >> nth=0")
     assert "not the published release" in page.inner_text("body > p >> nth=0")

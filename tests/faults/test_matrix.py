@@ -256,7 +256,11 @@ def test_a_ledger_that_is_wrong_by_one_in_its_last_digit(mine, sign):
             ledger["rows"][key]["printed"] = str(
                 printed + sign * Decimal(1).scaleb(printed.as_tuple().exponent)
             )
-    assert rehashed(mine).having("fail", "error") == wrong
+    result = rehashed(mine)
+    # A rate of 176/256 is 0.6875, which is rightly printed both as 0.687 and as 0.688.
+    beta = result.rows["top1-beta"]
+    halfway = {"top1-beta"} if beta["measured"] * 2000 % 2 == 1 else set()
+    assert wrong - halfway <= result.having("fail", "error") <= wrong
 
 
 @pytest.mark.parametrize(
