@@ -54,6 +54,8 @@ def _operations(state: State) -> float:
         tokens = rows.wikitext.tokens if rows.wikitext else 0
         tokens += _size(state, file) // _BYTES_AN_ID.get(file[-3:], 4) if file else 0
         heads = max(1, len(cuts - {"ops_off"}))  # ops-off is usually spared its head
-        runs = (1 + heads) * tokens / rows.every + 2 * _STRUCTURE_TOKENS * file.endswith(".npy")
+        both = bool(cuts) and file.endswith(".npz")  # a held-out slice is decoded, and then scored
+        runs = (1 + heads + 2 * both) * tokens / rows.every
+        runs += 2 * _STRUCTURE_TOKENS * file.endswith(".npy")
         total += 2 * _SHARE * size / 4 * runs
     return total
