@@ -17,6 +17,7 @@ from cl33.audit.report import KINDS, MEASURING, BundleFacts, CoverageEntry, Repo
 from cl33.audit.state import State
 from cl33.bundle.bundle import PUBLISHED, differences_from_pins, has_release_names
 from cl33.bundle.ledger import published_ledger, published_release
+from cl33.bundle.recorded import recorded_controls
 from cl33.errors import AuditError
 
 
@@ -124,6 +125,7 @@ class Recorder:
                 CoverageEntry(id=key, **entry.model_dump())
                 for key, entry in (bundle.ledger.coverage or published_ledger().coverage).items()
             ],
+            training_controls=recorded_controls(),
             resumed=dict(sorted(facts.resumed.items())),
             problems=problems,
             notes=self._notes(),

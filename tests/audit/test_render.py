@@ -55,6 +55,18 @@ def test_the_receipt_fits_its_published_schema_and_names_no_folder(rendered):
     assert result.report["environment"]["float32_matmul_precision"] == "highest"
 
 
+def test_the_training_controls_are_shown_as_recorded_and_are_no_rows(rendered):
+    out, result = rendered
+    for text in (
+        result.out,
+        (out / "t.md").read_text("utf-8"),
+        (out / "p.html").read_text("utf-8"),
+    ):
+        shown = text.partition("recorded at small scale, not measured in this run")[2]
+        assert "R2, identity scan" in shown and "range of 3 seeds" in shown
+    assert not any("R2" in row for row in result.rows)
+
+
 def test_a_receipt_renders_again_without_torch(rendered):
     out, result = rendered
     program = (

@@ -6,7 +6,8 @@ import torch
 from cl33 import paths
 from cl33.audit.render.controls import table
 from cl33.bundle.files import read_toml
-from cl33.bundle.recorded import TrainingControls
+from cl33.bundle.manifest import sha256
+from cl33.bundle.recorded import TrainingControls, recorded_controls
 from cl33.model import designs
 from cl33.train.recipe import ControlsRecipe
 from tests.support import TINY, cl33, markov_rows
@@ -52,6 +53,13 @@ def test_the_designs_start_from_one_emitter_and_the_transformer_is_matched():
             designs.count_parameters(designs.build(d, shape)) for d in ("whole", "plain")
         )
     assert plain == pytest.approx(whole, rel=1e-4)
+
+
+def test_the_recorded_results_are_those_of_the_whole_committed_recipe():
+    recorded, recipe = recorded_controls(), read_toml(paths.CONTROLS_RECIPE, ControlsRecipe)
+    assert recorded.recipe_sha256 == sha256(paths.CONTROLS_RECIPE), "run cl33 controls again"
+    assert {name: one.design for name, one in recorded.controls.items()} == recipe.designs
+    assert all([run.seed for run in one.runs] == [0, 1, 2] for one in recorded.controls.values())
 
 
 def test_ratios_pair_the_runs_of_one_seed():
