@@ -12,7 +12,8 @@ LARGE_CHECKPOINT_BYTES = 100 << 20
 _BYTES_AN_ID = {"npy": 4, "npz": 2}
 # Of a checkpoint's weights, the share that each run of the emitter, the head or the probe uses.
 _SHARE = 0.45
-_EFFICIENCY = 0.7
+# The share of the best product rate that a whole audit of the published size keeps up.
+_EFFICIENCY = 0.55
 # The swap test and causality, on a frozen slice: about twelve whole passes of 1,024 tokens.
 _STRUCTURE_TOKENS = 12 * 1024
 
