@@ -39,8 +39,11 @@ def test_names_stay_text_everywhere(rendered):
     assert len(list(xml.parse(out / "junit.xml").iter("testcase"))) > 50
     markdown = (out / "t.md").read_text("utf-8")
     assert "<script>" not in markdown and "[a](" not in markdown and "@me" not in markdown
-    lines = [line for line in markdown.splitlines() if line.startswith("|")]
-    assert {line.replace("\\|", "").count("|") for line in lines} == {8}
+    for section in markdown.split("\n### "):
+        lines = [line for line in section.splitlines() if line.startswith("|")]
+        bars = {line.replace("\\|", "").count("|") for line in lines}
+        assert bars <= {5 if section.startswith("Training controls") else 8}
+    assert markdown.count("\n|") > 50
 
 
 def test_the_receipt_fits_its_published_schema_and_names_no_folder(rendered):

@@ -210,9 +210,18 @@ def test_a_slice_of_another_shape_or_vocabulary(mine):
 
 
 def test_permuted_source_labels(mine):
+    # Training differs by CPU, and two sources may tie. A label that moves between them is no fault.
+    with ledger_of(mine) as ledger:
+        rates = [str(ledger["rows"][f"top1-{source}"]["printed"]) for source in SOURCES]
+    moved = {
+        f"card-{source}"
+        for source, own, given in zip(SOURCES, rates, np.roll(rates, -1), strict=True)
+        if own != given
+    }
+    assert len(moved) >= 2
     with arrays_of(mine / "heldout.npz") as arrays:
         arrays["sources"] = np.roll(arrays["sources"], 1)
-    assert refrozen(mine).having("fail", "error") == CARDS
+    assert refrozen(mine).having("fail", "error") == moved
 
 
 def test_held_out_rows_that_repeat(mine):
