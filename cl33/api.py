@@ -3,16 +3,17 @@
 from pathlib import Path
 
 from cl33.audit.verdicts import Expected
-from cl33.bundle.bundle import REFERENCE, Bundle
-from cl33.bundle.freeze import freeze
+from cl33.bundle.release import REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
-from cl33.bundle.subject import Subject
 from cl33.bundle.tree import Difference, Tree
 from cl33.errors import AuditError, Unsupported
+from cl33.freezing.freeze import freeze
 from cl33.measure.decoding import Decoding
 from cl33.measure.figure import Figure
 from cl33.record import Record
+from cl33.runtime.bundle import Bundle
+from cl33.runtime.subject import Subject
 
 __all__ = [
     "AuditError",

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from cl33.bundle.subject import Subject
 from cl33.bundle.tokenizer import END_OF_TEXT, encode, is_gpt2_sized, load_tokenizer
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import use_true_fp32
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.tiles import columns, scan_vocabulary
+from cl33.runtime.subject import Subject
 
 try:
     from lm_eval.api.model import TemplateLM

@@ -5,6 +5,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent
 _HOME = _PACKAGE if (_PACKAGE / "fixtures").is_dir() else _PACKAGE.parent
 
+PYTEST_INI = _PACKAGE / "audit" / "pytest.ini"
 CLAIMS = _HOME / "claims"
 REFERENCE = _HOME / "fixtures" / "reference"
 PUBLISHED_LEDGER = _HOME / "fixtures" / "published" / "ledger.toml"

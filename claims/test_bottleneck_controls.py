@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pytest import mark
 
 from cl33.api import Expected, Figure, Slice, Subject, Unsupported
-from cl33.measure.baselines import unigram_perplexity
+from cl33.measure.yardsticks import unigram_perplexity
 
 PLAIN_TRANSFORMER = "distilbert/distilgpt2"
 

@@ -3,7 +3,7 @@
 from pytest import mark
 
 from cl33.api import Bundle, Expected, Slice, Subject
-from cl33.bundle import describe
+from cl33.runtime import sizes
 
 
 @mark.claim("integrity.manifest")
@@ -16,7 +16,7 @@ def test_file_is_as_the_manifest_lists_it(bundle: Bundle, expected: Expected) ->
 
 @mark.claim("integrity.slice")
 def test_slice_has_its_shape(rows: Slice, expected: Expected) -> None:
-    expected.check(expected.choose(describe.SLICE)(rows), rows.name)
+    expected.check(expected.choose(sizes.SLICE)(rows), rows.name)
 
 
 @mark.claim("integrity.ids")
@@ -27,7 +27,7 @@ def test_no_id_lies_beyond_the_vocabulary(subject: Subject, expected: Expected) 
 
 @mark.claim("integrity.checkpoint")
 def test_checkpoint_has_its_step_and_size(subject: Subject, expected: Expected) -> None:
-    expected.check(expected.choose(describe.CHECKPOINT)(subject), subject.weights.name)
+    expected.check(expected.choose(sizes.CHECKPOINT)(subject), subject.weights.name)
 
 
 @mark.claim("integrity.finite")
@@ -40,4 +40,4 @@ def test_no_weight_is_nan_or_infinite(subject: Subject, expected: Expected) -> N
 
 @mark.claim("integrity.probe")
 def test_probe_fits_the_record(subject: Subject, expected: Expected) -> None:
-    expected.check(expected.choose(describe.PROBE)(subject))
+    expected.check(expected.choose(sizes.PROBE)(subject))

@@ -3,8 +3,8 @@
 from pytest import mark
 
 from cl33.api import Decoding, Expected, Subject
-from cl33.bundle import experiments
 from cl33.measure import inversion
+from cl33.runtime import experiments
 
 
 @mark.claim("inversion.bits_gained", cuts=["native"])

@@ -3,7 +3,7 @@
 from pytest import mark
 
 from cl33.api import Expected, Subject
-from cl33.bundle.experiments import reversal
+from cl33.runtime.experiments import reversal
 
 
 @mark.claim("tape.error", optional=True)

@@ -3,7 +3,7 @@
 from pytest import mark
 
 from cl33.api import Expected
-from cl33.bundle.witnesses import Witness
+from cl33.runtime.second_witness import Witness
 
 
 @mark.claim("witness.printed", optional=True)

@@ -1,1 +1,1 @@
-"""Verdicts, the pytest plugin, the baseline gate and the reports. No tensor arithmetic."""
+"""The pytest plugin: it collects claims, gives them their fixtures, and judges their figures."""

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from cl33.audit.report import MEASURING, Kind, Row, Verdict
-from cl33.bundle.bundle import Bundle
 from cl33.bundle.ledger import Entry
 from cl33.bundle.manifest import MANIFEST
 from cl33.errors import AuditError
+from cl33.report.schema import MEASURING, Kind, Row, Verdict
+from cl33.runtime.bundle import Bundle
 
 _KINDS: dict[str, Kind] = {
     "integrity": "integrity",

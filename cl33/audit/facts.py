@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from cl33 import __version__
-from cl33.audit.report import Passage, SliceFacts
 from cl33.audit.state import State
+from cl33.report.schema import Passage, SliceFacts
 
 LIBRARIES = ("torch", "numpy", "scipy", "transformers", "datasets", "huggingface_hub", "pytest")
 
@@ -60,7 +60,7 @@ def gather_facts(state: State) -> Facts:
     )
     if subjects:
         from cl33.measure.devices import device_name, precision
-        from cl33.measure.summary import protocol_summary
+        from cl33.measure.method import protocol_summary
 
         facts.protocol = protocol_summary()
         facts.environment = precision()

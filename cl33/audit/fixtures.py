@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 import pytest
 
 from cl33.audit.cases import Case
-from cl33.audit.report import Passage
 from cl33.audit.state import STATE
 from cl33.audit.verdicts import Expected
 from cl33.audit.workers import take_a_gpu
-from cl33.bundle.bundle import Bundle
 from cl33.bundle.peer import MATCHED_PEER, download_command
 from cl33.bundle.slices import Slice
 from cl33.errors import AuditError, Unsupported
+from cl33.report.schema import Passage
+from cl33.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
-    from cl33.bundle.subject import Subject
-    from cl33.bundle.witnesses import Witness
     from cl33.measure.decoding import Decoding
+    from cl33.runtime.second_witness import Witness
+    from cl33.runtime.subject import Subject
 
 EXPECTED = pytest.StashKey[Expected]()
 PASSAGE_TOKENS = 192
@@ -96,7 +96,7 @@ def slow_control(pytestconfig: pytest.Config, claim_case: Case) -> None:
 @pytest.fixture(scope="session")
 def hub_subject(bundle: Bundle) -> Callable[[str, str], "Subject"]:
     """A plain model from the Hub, by its name and a device."""
-    from cl33.bundle.subject import Subject
+    from cl33.runtime.subject import Subject
 
     return cache(lambda name, device: Subject.open(name, None, device))
 
@@ -123,7 +123,7 @@ def peer(
 @pytest.fixture
 def witness(pytestconfig: pytest.Config, subject: "Subject") -> "Witness":
     """The release's own scripts: run on request, or when we cannot bind the model ourselves."""
-    from cl33.bundle.witnesses import Witness
+    from cl33.runtime.second_witness import Witness
 
     state = pytestconfig.stash[STATE]
     return Witness(subject, state.witness, wanted=pytestconfig.option.witness)

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from cl33.bundle.bundle import PUBLISHED, REFERENCE, Bundle
+from cl33.bundle.release import PUBLISHED, REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.errors import AuditError
+from cl33.runtime.bundle import Bundle
 
 OUTPUTS = ("claims_json", "claims_md", "claims_html")
 

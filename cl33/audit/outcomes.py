@@ -11,11 +11,11 @@ from cl33.audit.collection import item_case
 from cl33.audit.estimate import announce_duration
 from cl33.audit.facts import gather_facts
 from cl33.audit.fixtures import EXPECTED, NO_GPU
-from cl33.audit.render.words import visible
-from cl33.audit.report import Row
 from cl33.audit.state import STATE
-from cl33.audit.verdicts import Verdicted, unjudged
+from cl33.audit.verdicts import NotAPass, unjudged
 from cl33.errors import AuditError, first_line
+from cl33.report.notation import visible
+from cl33.report.schema import Row
 
 _LETTERS = {"error": "E", "reported": "r", "inconclusive": "i", "not-replicated": "n"}
 
@@ -46,7 +46,7 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     case = item_case(item)
     error = call.excinfo.value if call.excinfo else None
-    if case and isinstance(error, AuditError | Verdicted):
+    if case and isinstance(error, AuditError | NotAPass):
         call.excinfo = None  # its message says it all, and a traceback is slow to format
     report = yield
     if case is None or (error is None and call.when != "call"):
@@ -78,7 +78,7 @@ def pytest_runtest_makereport(
 
 def _row(item: pytest.Item, case: Case, error: BaseException | None) -> Row:
     checked = item.stash[EXPECTED].row if EXPECTED in item.stash else None
-    if checked and (error is None or isinstance(error, Verdicted)):
+    if checked and (error is None or isinstance(error, NotAPass)):
         return checked
     if isinstance(error, AuditError):
         mark = item.get_closest_marker("claim")

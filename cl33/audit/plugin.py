@@ -7,12 +7,12 @@ import pytest
 
 from cl33.allocator import ask_for_huge_pages
 from cl33.audit import collection, fixtures, options, outcomes, workers
-from cl33.audit.baseline import read_baseline
 from cl33.audit.cases import make_cases
-from cl33.audit.recorder import Recorder
-from cl33.audit.render.words import visible
+from cl33.audit.controller import Controller
 from cl33.audit.state import STATE, State
 from cl33.errors import AuditError
+from cl33.report.gate import read_baseline
+from cl33.report.notation import visible
 
 MARKERS = (
     "claim(name, cuts=(), optional=False): the test of the ledger entries with this claim. `cuts`"
@@ -45,7 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
             options.check_outputs(config, bundle)
             path = options.path_option(config, "baseline")
             baseline = read_baseline(path, bundle.ledger.name) if path else None
-            config.pluginmanager.register(Recorder(config, state, baseline), "cl33-recorder")
+            config.pluginmanager.register(Controller(config, state, baseline), "cl33-controller")
     except AuditError as error:
         raise pytest.UsageError(visible(str(error))) from error
     for module in (collection, fixtures, outcomes, workers):

@@ -6,8 +6,8 @@ from functools import cached_property
 import pytest
 
 from cl33.audit.cases import Case
-from cl33.audit.report import Passage
-from cl33.bundle.bundle import Bundle
+from cl33.report.schema import Passage
+from cl33.runtime.bundle import Bundle
 
 
 @dataclass

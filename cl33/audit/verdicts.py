@@ -5,34 +5,23 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from cl33.audit.cases import Case
-from cl33.audit.render.words import figure_text
-from cl33.audit.report import Row, Verdict
 from cl33.bundle.ledger import UNCONDITIONAL
 from cl33.errors import AuditError, IntegrityError, ManifestMismatch, Unsupported
 from cl33.measure.figure import MIN_ROWS, Figure
+from cl33.report.drift import drift_tolerance
+from cl33.report.notation import figure_text
+from cl33.report.schema import Row, Verdict
 
 # On top of a printed figure's rounding: two fp32 kernels on one CPU differ by more than that.
 RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
 ABSOLUTE_SLACK = {"bits": 1e-4}
-# How far a figure may move between two runs, unless its entry says. Others get RELATIVE_DRIFT.
-ABSOLUTE_DRIFT = {
-    "rate": 5e-4,
-    "bits": 1e-3,
-    "logits": 1e-4,
-    "gap": 5e-4,
-    "count": 0.0,
-    "similarity": 5e-3,
-}
-RELATIVE_DRIFT = 1e-3
-# These are made of rounding errors, which differ from one kernel to the next.
-ROUNDING_DRIFT = {"error": 9.0, "length": 0.5}
 # Decimal bounds are not exact in binary.
 _HAIR = 1e-12
 
 T = TypeVar("T")
 
 
-class Verdicted(Exception):
+class NotAPass(Exception):
     """Ends a test whose row is neither a pass nor merely reported."""
 
 
@@ -66,7 +55,7 @@ class Expected:
         self.row = judge(self.case, measured, note)
         self.row.caution = "; ".join(filter(None, (caution, self.row.caution)))
         if self.row.verdict not in ("pass", "reported"):
-            raise Verdicted(self.row.detail)
+            raise NotAPass(self.row.detail)
 
 
 def judge(case: Case, figure: Figure, note: str = "") -> Row:
@@ -106,7 +95,7 @@ def judge(case: Case, figure: Figure, note: str = "") -> Row:
         interval=interval and tuple(_tidy(end, 5) for end in interval),
         ties=tuple(map(_tidy, figure.reach)) if figure.reach[0] < figure.reach[1] else None,
         curve=figure.curve and [(length, _tidy(value, 3)) for length, value in figure.curve],
-        drift=_tidy(_drift(case, figure), 3),
+        drift=_tidy(drift_tolerance(value, figure.unit, entry.drift), 3),
         detail=detail,
         caution=_caution(case, figure, interval),
         **limits,
@@ -133,13 +122,6 @@ def _accepted(case: Case, figure: Figure) -> tuple[float, float]:
     slack = ABSOLUTE_SLACK.get(figure.unit, 0.0)
     slack += RELATIVE_SLACK.get(figure.unit, 0.0) * abs(low + high) / 2
     return low - slack, high + slack
-
-
-def _drift(case: Case, figure: Figure) -> float:
-    if case.entry.drift is not None:
-        return case.entry.drift * (1 if figure.unit in ABSOLUTE_DRIFT else abs(figure))
-    relative = ROUNDING_DRIFT.get(figure.unit, RELATIVE_DRIFT)
-    return ABSOLUTE_DRIFT.get(figure.unit, relative * abs(figure))
 
 
 def _caution(case: Case, figure: Figure, interval: tuple[float, float] | None) -> str:

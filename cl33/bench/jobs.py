@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from cl33.bench import plain
-from cl33.bundle.bindings import OwnBinding
-from cl33.bundle.subject import Subject
+from cl33.binding.own import OwnBinding
 from cl33.measure.backend import fastest_products
 from cl33.measure.cuts import NATIVE
 from cl33.measure.decoding import SUMS
@@ -19,6 +18,7 @@ from cl33.measure.scoring import Scorer
 from cl33.measure.tiles import scan_vocabulary
 from cl33.model.probe import Probe
 from cl33.record import INNER_CUTS
+from cl33.runtime.subject import Subject
 
 GRID = [NATIVE, "ops_off", *INNER_CUTS]
 Work = Callable[[], Any]
@@ -58,7 +58,7 @@ class Jobs:
 
     def our_heldout(self) -> Sums:
         with self.products:
-            return self.subject.read_back(self.subject.weights.probe[1](self.text), self.text)
+            return self.subject.read_back(self.subject.weights.probe.emit(self.text), self.text)
 
     def plain_heldout(self) -> tuple[float, int, int]:
         return plain.decode(self.subject, self.text)

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cl33.bundle.subject import Subject
 from cl33.measure.cuts import NATIVE, ops_off
 from cl33.measure.protocol import OperatorModel
 from cl33.record import INNER_CUTS
+from cl33.runtime.subject import Subject
 
 
 def nats(logits: Tensor, targets: Tensor) -> float:

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 import torch
 
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.bundle.subject import Subject
 from cl33.bundle.tree import File
 from cl33.model import config
 from cl33.model.lm import OperatorLM
 from cl33.model.probe import Probe
+from cl33.runtime.subject import Subject
 
 
 @contextmanager

@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from cl33.bench.arithmetic import count_operations
 from cl33.bench.jobs import Jobs
-from cl33.bundle.subject import Subject
 from cl33.measure.backend import seconds_of, time_products
 from cl33.measure.devices import device_name, use_true_fp32
 from cl33.measure.scoring import AGREEMENT
+from cl33.runtime.subject import Subject
 
 ROUNDS, MIN_ROUNDS = 5, 2
 # Unless the rounds are given, no further one starts if it would end after this.

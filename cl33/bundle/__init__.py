@@ -1,1 +1,1 @@
-"""Bundles on disk: manifests, checkpoints, slices and ledgers, and the subjects made from them."""
+"""What is on disk: manifests, downloads, checkpoints, slices, text and ledgers."""

@@ -6,7 +6,7 @@ import typer
 
 from cl33 import __version__
 from cl33.allocator import ask_for_huge_pages
-from cl33.cli import benchmark, bundles, measuring, reports
+from cl33.cli import benchmark, bundles, freezing, measuring, reports, training
 from cl33.cli.common import say
 from cl33.errors import AuditError
 
@@ -24,9 +24,9 @@ for command in (
     reports.report,
     bundles.fetch,
     bundles.verify,
-    bundles.train,
-    bundles.freeze,
-    bundles.controls,
+    training.train,
+    freezing.freeze,
+    training.controls,
     measuring.bottleneck,
     measuring.readout,
     measuring.perplexity,

@@ -54,8 +54,8 @@ def bench(
     """Time the audit's path beside the plain one, at the published shape with random weights."""
     from cl33.bench.subject import random_subject
     from cl33.bench.timing import benchmark
-    from cl33.bundle.subject import Subject
     from cl33.measure.devices import available_device
+    from cl33.runtime.subject import Subject
 
     available_device(device)
     if (probe or adapter) and not ckpt:

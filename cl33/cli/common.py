@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from cl33.audit.render.words import visible
 from cl33.bundle.settings import Settings
 from cl33.errors import AuditError
+from cl33.report.notation import visible
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -14,7 +14,7 @@ from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, sa
 from cl33.errors import AuditError, Unsupported
 
 if TYPE_CHECKING:
-    from cl33.bundle.subject import Subject
+    from cl33.runtime.subject import Subject
 
 WINDOW = 1024
 SliceFile = Annotated[Path | None, typer.Option("--slice", help="An .npy of N x (T + 1) ids.")]
@@ -74,8 +74,8 @@ def bottleneck(
     adapter: Adapter = None,
 ) -> None:
     """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
-    from cl33.bundle.subject import Subject
     from cl33.record import INNER_CUTS
+    from cl33.runtime.subject import Subject
 
     subject = Subject.open(File.loose(ckpt), None, device, settings(trust_code, adapter))
     subject = subject.on(_rows(subject, slice_file, text_file, wikitext))
@@ -112,7 +112,7 @@ def perplexity(
     adapter: Adapter = None,
 ) -> None:
     """Score any causal LM through the code that scores the claims. By default on WikiText."""
-    from cl33.bundle.subject import Subject
+    from cl33.runtime.subject import Subject
 
     is_file = Path(model).is_file() or model.endswith((".pt", ".pth"))
     source = File.loose(Path(model)) if is_file else model
@@ -142,9 +142,9 @@ def readout(
     adapter: Adapter = None,
 ) -> None:
     """Claim 2: read the tokens back from the operator record."""
-    from cl33.bundle.subject import Subject
     from cl33.bundle.text import typed_slice
     from cl33.cli.passage import side_by_side
+    from cl33.runtime.subject import Subject
 
     if (text is None) == (heldout is None):
         raise AuditError("readout: give one of --text and --heldout")

@@ -2,8 +2,8 @@
 
 from rich.cells import cell_len, set_cell_size
 
-from cl33.audit.render.words import visible
 from cl33.bundle.tokenizer import load_tokenizer, spell
+from cl33.report.notation import visible
 
 COLUMN = 38
 

@@ -7,17 +7,17 @@ from typing import Annotated
 import typer
 
 from cl33 import paths
-from cl33.audit import render
-from cl33.audit.render.terminal import report_lines
-from cl33.audit.report import Report, read_report
 from cl33.errors import AuditError
+from cl33.report import render
+from cl33.report.render.terminal import report_lines
+from cl33.report.schema import Report, read_report
 
 
 def audit_arguments() -> list[str]:
     """What makes pytest run our claims from anywhere, whatever that folder's own settings are."""
     return [
         str(paths.CLAIMS),
-        f"--config-file={Path(render.__file__).parents[1] / 'pytest.ini'}",
+        f"--config-file={paths.PYTEST_INI}",
         f"--rootdir={paths.CLAIMS.parent}",
         *("-p", "cl33.audit.plugin", "-p", "no:cacheprovider", "--import-mode=importlib"),
     ]

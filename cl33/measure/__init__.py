@@ -1,1 +1,1 @@
-"""Tensors in, per-row sums out. Nothing here knows a file, an expected value or pytest."""
+"""Takes tensors in and gives per-row sums out. It knows no file and no expected value."""

@@ -1,6 +1,7 @@
 """How a measurement sees a model or a probe, ours or foreign."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -44,6 +45,11 @@ class Decoder(Protocol):
     def read(self, captured: Tensor) -> Tensor: ...
 
     def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor: ...
+
+
+class BoundProbe(NamedTuple):
+    decoder: Decoder
+    emit: Callable[[Tensor], Record]  # gives the record of some ids as this probe expects it
 
 
 def forward_edited(model: OperatorModel, ids: Tensor, edit: Edit | None) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl33.bundle.cutting import Ids
+from cl33.bundle.slice_making import Ids
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
 from cl33.errors import AuditError
 from cl33.train.recipe import LMRecipe

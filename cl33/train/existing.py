@@ -5,15 +5,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cl33.bundle.cutting import FROZEN, HELDOUT, cut_slices, read_sources, spread_rows, write_slices
+from cl33.bundle.contents import find_weights, slice_file
 from cl33.bundle.manifest import files_to_list
 from cl33.bundle.settings import Settings
+from cl33.bundle.slice_making import (
+    FROZEN,
+    HELDOUT,
+    cut_slices,
+    read_sources,
+    spread_rows,
+    write_slices,
+)
 from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.subject import Subject
-from cl33.bundle.template import find_weights, slice_file
 from cl33.bundle.tokenizer import VOCABULARY
 from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError
+from cl33.runtime.subject import Subject
 from cl33.train.probe import PROBE, save_probe, train_probe
 from cl33.train.recipe import ProbeTraining
 

@@ -8,13 +8,13 @@ import torch
 from platformdirs import user_cache_path
 
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.bundle.cutting import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
 from cl33.bundle.files import copy_file
+from cl33.bundle.slice_making import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
 from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.subject import Subject
 from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError, first_line
 from cl33.measure.devices import available_device, use_true_fp32
+from cl33.runtime.subject import Subject
 from cl33.train.corpus import Corpus
 from cl33.train.lm import train_lm
 from cl33.train.probe import PROBE, save_probe, train_probe

@@ -4,7 +4,7 @@ import xml.etree.ElementTree as xml
 import pytest
 import torch
 
-from cl33.bundle.subject import Subject
+from cl33.runtime.subject import Subject
 from tests.support import ROOT, audit, flip_a_bit, ledger_of, own_claim, rewrite, run_pytest
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -13,14 +13,14 @@ import torch
 from execnet import XSpec
 
 from cl33.audit import workers
-from cl33.audit.agreement import agreement_row
-from cl33.audit.report import Row
+from cl33.audit.device_agreement import agreement_row
+from cl33.report.schema import Row
 from tests.support import ROOT, audit, own_claim, run_pytest
 
 # A plugin for the processes under test. It logs each batch of sums, and can die after some.
 WATCHER = """
 import os, signal
-from cl33.bundle.sums import RowSums
+from cl33.runtime.sums import RowSums
 
 add, batches = RowSums.add, []
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from cl33.api import AuditError, Unsupported, open_bundle
-from cl33.bundle.card import stored_top1
 from cl33.bundle.checkpoints import Checkpoint, read_checkpoint
+from cl33.bundle.probe_scores import stored_top1
 from tests.support import checkpoint_of, rehash
 
 

@@ -116,10 +116,10 @@ def test_an_empty_text_or_one_in_utf_16_gets_one_line(tokenizer, tmp_path):
 
 
 def test_the_slow_controls_run_on_request(plain, tiny, monkeypatch):
-    from cl33.train import control
+    from cl33.train import probe_refit
 
     monkeypatch.setattr(
-        control, "RECIPE", control.RECIPE.model_copy(update={"steps": 40, "hidden": 64})
+        probe_refit, "RECIPE", probe_refit.RECIPE.model_copy(update={"steps": 40, "hidden": 64})
     )
     selection = ("-k", "distilgpt2 or refit or floor", "--device=cpu")
     assert len(audit(tiny, *selection).having("unmeasured")) == 4

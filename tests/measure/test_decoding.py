@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from cl33.api import Decoding, Record, Settings
-from cl33.bundle.bundle import Bundle
-from cl33.measure import baselines, tiles
+from cl33.measure import tiles, yardsticks
 from cl33.measure.decoding import decode_rows
+from cl33.runtime.bundle import Bundle
 
 
 @pytest.mark.parametrize(("batch", "tile"), [(5, (37, 13)), (1, (7, 4)), (24, (1024, 66))])
@@ -48,18 +48,18 @@ def test_a_probe_that_ties_everywhere_gets_no_benefit():
 
 def test_nan_logits_do_not_count_as_naming_token_zero():
     decoding = decoded(torch.full((4, 10), torch.nan), torch.zeros(4, dtype=torch.int64))
-    assert all(map(math.isnan, (decoding.top1, decoding.top5, baselines.shuffled_top1(decoding))))
+    assert all(map(math.isnan, (decoding.top1, decoding.top5, yardsticks.shuffled_top1(decoding))))
 
 
-def test_baselines_known_by_construction():
+def test_yardsticks_known_by_construction():
     ids = np.array([[9, 0, 0, 1, 1], [9, 2, 2, 3, 3]])
-    assert baselines.unigram_perplexity(ids) == pytest.approx(4)
-    assert baselines.majority_rate(np.array([[1, 1, 1, 2]])) == 0.75
+    assert yardsticks.unigram_perplexity(ids) == pytest.approx(4)
+    assert yardsticks.majority_rate(np.array([[1, 1, 1, 2]])) == 0.75
     tokens = torch.tensor([0, 0, 0, 1, 2, 3])
     decoding = decoded(5 * torch.eye(8)[[0, 0, 0, 1, 7, 7]], tokens)
-    assert baselines.top1_by_frequency(decoding, "1") == pytest.approx(1 / 3)
-    assert baselines.top1_by_frequency(decoding, "2_up") == 1
-    assert baselines.shuffled_top1(decoded(5 * torch.eye(200), torch.arange(200))) < 0.03
+    assert yardsticks.top1_by_frequency(decoding, "1") == pytest.approx(1 / 3)
+    assert yardsticks.top1_by_frequency(decoding, "2_up") == 1
+    assert yardsticks.shuffled_top1(decoded(5 * torch.eye(200), torch.arange(200))) < 0.03
 
 
 def test_a_tie_reaches_only_what_whole_positions_can_give():

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from cl33.bundle import weights
 from cl33.measure import devices
+from cl33.runtime import weights
 from tests.elsewhere import second_device
 from tests.support import audit
 

@@ -3,16 +3,28 @@
 import json
 from pathlib import Path
 
-from cl33.audit.report import read_report
+import pytest
+
+from cl33.report.schema import read_report
 from tests.support import audit, cl33
 
 HERE = Path(__file__).parent
 
 
-def test_a_report_of_0_1_0_keeps_every_field_and_renders(tmp_path):
+@pytest.mark.parametrize("name", ["report-0.1.0.json", "report-0.2.0.json"])
+def test_a_report_keeps_every_field(name):
+    kept = read_report(HERE / name).model_dump(mode="json", exclude_unset=True)
+    assert kept == json.loads((HERE / name).read_text("utf-8"))
+
+
+def test_a_bundle_of_0_2_0_passes_its_ledger_and_its_baseline(released_bundle):
+    result = audit(released_bundle, "--device=cpu", f"--baseline={HERE / 'report-0.2.0.json'}")
+    assert result.code == 0 and not result.having("fail", "error"), result.out
+    assert {"native", "floor", "swap", "causal", "total-top1"} <= result.having("pass")
+
+
+def test_a_report_of_0_1_0_renders(tmp_path):
     path = HERE / "report-0.1.0.json"
-    kept = read_report(path).model_dump(mode="json", exclude_unset=True)
-    assert kept == json.loads(path.read_text("utf-8"))
     result = cl33("report", path, "--claims-html", tmp_path / "page.html")
     assert result.code == 0 and "22.33×" in result.out and "controls: recorded" not in result.out
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from cl33 import paths
-from cl33.audit.render.controls import table
 from cl33.bundle.files import read_toml
 from cl33.bundle.manifest import sha256
-from cl33.bundle.recorded import TrainingControls, recorded_controls
 from cl33.model import designs
+from cl33.report.render.controls import table
+from cl33.report.training_results import TrainingControls, recorded_controls
 from cl33.train.recipe import ControlsRecipe
 from tests.support import TINY, cl33, markov_rows
 

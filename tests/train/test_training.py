@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from cl33.api import AuditError
-from cl33.bundle.cutting import cut_slices
+from cl33.bundle.slice_making import cut_slices
 from cl33.train import loop
 from cl33.train.corpus import Corpus, split_documents
 from cl33.train.lm import train_lm

@@ -1,0 +1,55 @@
+"""A foreign probe's activation function, from its metadata or its code. Never from its score."""
+
+import ast
+import re
+
+import torch
+from torch import Tensor
+
+from cl33.bundle.checkpoints import Checkpoint
+from cl33.bundle.probe_scores import leaves
+from cl33.model.probe import ACTIVATIONS
+from cl33.witness.code import Code
+
+_SPELLINGS = {name.replace("_", ""): name for name in ACTIVATIONS} | {
+    "swish": "silu",
+    "gelunew": "gelu_tanh",
+    "gelupytorchtanh": "gelu_tanh",
+    "relu2": "relu_squared",
+}
+_KEY = re.compile(r"(\w+_)?(act|activation|nonlinearity|nonlin)(_\w+)?", re.IGNORECASE)
+_PROBE = re.compile("probe|invert|reverse", re.IGNORECASE)
+
+
+def _known(spelling: str) -> str | None:
+    return _SPELLINGS.get(re.sub(r"[\W_]", "", spelling.rpartition(".")[2].lower()))
+
+
+def from_metadata(probe: Checkpoint) -> set[str]:
+    named = (value for path, value in leaves(probe.metadata) if path and _KEY.fullmatch(path[-1]))
+    return {_known(value) or value for value in named if isinstance(value, str)}
+
+
+def from_source(code: Code) -> set[str]:
+    """The activations inside classes, functions and assignments that are named as the probe."""
+    found = set()
+    for scope in (node for syntax in code.syntax.values() for node in ast.walk(syntax)):
+        names = [getattr(scope, "name", ""), *map(ast.unparse, getattr(scope, "targets", []))]
+        if not any(_PROBE.search(name or "") for name in names):
+            continue
+        for call in (node for node in ast.walk(scope) if isinstance(node, ast.Call)):
+            if (name := _known(ast.unparse(call.func))) and name != "identity":
+                approximate = name == "gelu" and "'tanh'" in ast.unparse(call)
+                found.add("gelu_tanh" if approximate else name)
+    return found
+
+
+def from_behaviour(before: Tensor, after: Tensor) -> str | None:
+    """The function that took the first layer's output to what the second layer was given."""
+    tolerance = 1e-4 if after.dtype in (torch.float32, torch.float64) else 2e-2
+    errors = {
+        name: float((function(before) - after).abs().max() / after.abs().max())
+        for name, function in ACTIVATIONS.items()
+    }
+    closest = min(errors, key=errors.__getitem__)
+    return closest if errors[closest] <= tolerance else None

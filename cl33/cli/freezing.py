@@ -1,0 +1,38 @@
+"""`cl33 freeze`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cl33.cli.common import Adapter, Device, TrustCode, say, settings
+
+
+def freeze(
+    folder: Path,
+    ckpt: Annotated[Path | None, typer.Option(help="The model, if there are several.")] = None,
+    probe: Annotated[Path | None, typer.Option(help="The probe, if its name hides it.")] = None,
+    heldout_text: Annotated[Path | None, typer.Option(help="Cut the slices from this.")] = None,
+    context: Annotated[int | None, typer.Option(min=2, help="Their length.")] = None,
+    probe_text: Annotated[Path | None, typer.Option(help="Train a probe on this text.")] = None,
+    probe_steps: Annotated[int, typer.Option(min=1)] = 2000,
+    device: Device = "cpu",
+    trust_code: TrustCode = False,
+    adapter: Adapter = None,
+) -> None:
+    """Write a folder's manifest, and its own figures as regression values. No threshold changes."""
+    from cl33.freezing.freeze import freeze as run
+
+    chosen = settings(trust_code, adapter)
+    if heldout_text or probe_text:
+        from cl33.train import existing
+
+        subject = existing.open_model(folder, ckpt, device, chosen)
+        if heldout_text:
+            existing.add_slices(folder, heldout_text, context or subject.model.context)
+        if probe_text:
+            probe = existing.add_trained_probe(folder, subject, probe_text, probe_steps)
+    for change in run(folder, chosen, device, ckpt, probe):
+        say(change)
+    flags = " --trust-code" * trust_code + (f" --adapter {adapter}" if adapter else "")
+    say(f"next: cl33 audit --bundle {folder}{flags}")

@@ -1,0 +1,40 @@
+"""The commands that train models."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cl33 import paths
+from cl33.bundle.files import write_text
+from cl33.cli.common import Device, say
+from cl33.errors import AuditError
+
+
+def train(
+    recipe: Annotated[Path, typer.Argument(help="A recipe file, or a folder of .txt files.")],
+    folder: Annotated[Path, typer.Argument(help="Where the bundle's files go.")],
+    device: Device = "cpu",
+    work: Annotated[Path | None, typer.Option(help="For downloads and resumable state.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Train over existing files.")] = False,
+) -> None:
+    """Train a model and its probe, and cut its slices. After a kill, run it again to carry on."""
+    from cl33.train.pipeline import train as run
+
+    run(recipe, folder, device, work, replace, say)
+    say(f"next: cl33 freeze {folder}")
+
+
+def controls(
+    results: Annotated[Path, typer.Argument(help="The JSON file to write.")],
+    recipe: Annotated[Path, typer.Option(help="Default: ours.")] = paths.CONTROLS_RECIPE,
+    device: Device = "cpu",
+    work: Annotated[Path | None, typer.Option(help="For downloads and resumable state.")] = None,
+) -> None:
+    """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
+    from cl33.train.training_controls import compare_designs
+
+    if results.is_dir() or results.suffix != ".json":
+        raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
+    found = compare_designs(recipe, device, work, say)
+    write_text(results, found.model_dump_json(indent=1) + "\n")

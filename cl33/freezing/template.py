@@ -1,0 +1,63 @@
+"""The first ledger of a folder: our thresholds and controls, fitted to the files that it has."""
+
+import re
+from typing import Any
+
+import tomlkit
+
+from cl33 import paths
+from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
+from cl33.bundle.contents import slice_file
+from cl33.bundle.files import read_text
+from cl33.bundle.release import folder_name
+from cl33.bundle.slices import read_slice
+from cl33.bundle.tree import Tree
+
+TEMPLATE = paths.RECIPES / "ledger.toml"
+# The slices that only a bundle with a probe needs.
+PROBE_SLICES = ("heldout", "sample")
+
+
+def new_ledger(tree: Tree, checkpoint: str) -> Any:
+    assert tree.folder
+    document: Any = tomlkit.parse(read_text(TEMPLATE))
+    document["name"] = folder_name(tree.folder)
+    document["checkpoints"]["lm"]["file"] = checkpoint
+    document["slices"]["frozen"]["file"] = slice_file(tree, ".npy", "frozen slice")
+    for key in [key for key, row in document["rows"].items() if _needs_probe(row)]:
+        del document["rows"][key]
+    if ARCHITECTURE in read_checkpoint(tree.verified(checkpoint), checkpoint).config:
+        del document["rows"]["own_switch"]  # our own model has none
+    for key in PROBE_SLICES:
+        del document["slices"][key]
+    return document
+
+
+def _needs_probe(row: Any) -> bool:
+    return row.get("slice") in PROBE_SLICES or row["claim"] == "integrity.probe"
+
+
+def add_probe(document: Any, tree: Tree, checkpoint: str, probe: str) -> None:
+    """Adds Claim 2 for the checkpoint that the ledger has under this key. No entry is replaced."""
+    template: Any = tomlkit.parse(read_text(TEMPLATE))
+    heldout = slice_file(tree, ".npz", "held-out slice")
+    sources = read_slice(tree.verified(heldout), heldout).source_names
+    document["checkpoints"][checkpoint]["probe"] = probe
+    for key in PROBE_SLICES:
+        document["slices"].setdefault(key, {**template["slices"][key].unwrap(), "file": heldout})
+    for key, row in template["rows"].unwrap().items():
+        if not _needs_probe(row):
+            continue
+        row |= {"checkpoint": checkpoint} if "checkpoint" in row else {}
+        if row["claim"] not in ("transcript.top1", "transcript.stored_card"):
+            document["rows"].setdefault(key, row)
+        elif row["claim"] == "transcript.stored_card":
+            document["rows"].setdefault(key, row | {"of": sources})
+        else:
+            for source in sources:
+                document["rows"].setdefault(f"{key}-{source}", row | {"of": source})
+
+
+def ledger_text(document: Any) -> str:
+    """With a blank line before each table that was added."""
+    return re.sub(r"(?m)^([^#\n].*)\n(?=\[[a-z]+\.)", r"\1\n\n", tomlkit.dumps(document))

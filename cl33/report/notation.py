@@ -1,0 +1,25 @@
+"""How a figure and a user's text are written, in messages as well as in tables."""
+
+import re
+
+
+def visible(text: str) -> str:
+    """Control characters are spelt out, so that no file or source name can drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def figure_text(value: float, unit: str, like: str = "") -> str:
+    """Writes a figure with enough digits to compare it with `like`, the expected figure."""
+    decimals = max(map(len, re.findall(r"\.(\d+)", like)), default=0)
+    if unit in ("count", "length") or (
+        unit == "number" and value == round(value) and abs(value) < 1e15
+    ):
+        return f"{value:,.0f}"
+    if unit in ("logits", "gap", "error"):
+        return f"{value:.2g}"
+    if unit == "number" or abs(value) >= 1e9:
+        return f"{value:,.6g}"
+    least = {"rate": 4, "bits": 3}.get(
+        unit, 1 if abs(value) >= 100 else 2 if abs(value) >= 10 else 3
+    )
+    return f"{value:,.{max(least, min(decimals + 1, 6))}f}" + ("×" if unit == "ratio" else "")

@@ -1,0 +1,205 @@
+"""The page's plots, as inline SVG in black and grey. A plot with no measured row is left out."""
+
+import io
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullFormatter
+
+from cl33.report.notation import figure_text, visible
+from cl33.report.schema import Report, Row
+
+WIDTH = 4.4  # inches: at this size the labels can still be read on a phone
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "cl33",
+    "text.parse_math": False,  # a source's name is text, even with a $ in it
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+LABEL_LENGTH = 22
+CUT_NAMES = {
+    "Bs_mean": "Bs at its mean",
+    "Bs_other": "another row's Bs",
+    "Bq_off": "Bq zeroed",
+    "Bk_off": "Bk zeroed",
+    "record_off": "whole record zeroed",
+    "scan_pinned": "scan pinned",
+    "scan_shuffled": "scan shuffled",
+    "eta_off": "η-attention off",
+}
+DOSE = re.compile(r"Bs_times_([\d.]+)")
+
+
+@dataclass
+class Plot:
+    title: str
+    caption: str
+    svg: str
+
+
+@dataclass
+class Point:
+    label: str
+    row: Row
+    scale: float = 1.0
+    is_claim: bool = True
+
+
+def make_plots(report: Report) -> list[Plot]:
+    measured = [row for row in report.rows if row.measured is not None]
+    first = next((row for row in measured if row.claim.startswith("bottleneck.")), None)
+    device = first.device if first else next((row.device for row in measured if row.checkpoint), "")
+    rows = [row for row in measured if row.device == device or not row.checkpoint]
+    # Claim 1 may be measured on several slices, and its controls belong to the first.
+    beside = [
+        row
+        for row in rows
+        if first and row.slice == first.slice and row.checkpoint in (None, first.checkpoint)
+    ]
+    with matplotlib.rc_context(STYLE):
+        plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows), _tape(rows)]
+    return [plot for plot in plots if plot]
+
+
+def _of(rows: list[Row], *claims: str) -> list[Row]:
+    return [row for row in rows if row.claim in claims]
+
+
+def _damage(rows: list[Row]) -> Plot | None:
+    native, off = _of(rows, "bottleneck.native_ppl"), _of(rows, "bottleneck.ops_off_ppl")
+    if not (native and off):
+        return None
+    points = [Point("native", native[0]), Point("ops-off (Bs zeroed)", off[0])]
+    points += [
+        Point(CUT_NAMES.get(row.of, row.of), row, native[0].measured or 1, False)
+        for row in _of(rows, "control.cut")
+        if row.of and not DOSE.fullmatch(row.of)
+    ]
+    for claim, label in (("control.unigram", "unigram"), ("control.uniform", "uniform guess")):
+        points += [Point(label, row, 1, False) for row in _of(rows, claim)]
+
+    def draw(axes: Axes) -> None:
+        _dots(axes, points, "perplexity")
+        _log_axis(axes, "x")
+        axes.set_xlabel("perplexity (log scale)")
+
+    caption = (
+        "Filled: the claim. Hollow: controls. Lines: 95 % intervals (of the ratio, for a cut)."
+    )
+    return Plot("Native against ops-off", caption, _svg(draw, len(points)))
+
+
+def _dose(rows: list[Row]) -> Plot | None:
+    doses = {
+        float(found[1]): row
+        for row in _of(rows, "control.cut")
+        if (found := DOSE.fullmatch(row.of or ""))
+    }
+    if not doses:
+        return None
+    if ops_off := _of(rows, "bottleneck.ratio", "bottleneck.floor"):
+        doses[0.0] = ops_off[0]
+    curve = sorted({1.0: 1.0, **{scale: row.measured or 1 for scale, row in doses.items()}}.items())
+
+    def draw(axes: Axes) -> None:
+        axes.plot(*zip(*curve, strict=True), "o-", color="black", markersize=4)
+        for scale, row in doses.items():
+            if row.interval:
+                axes.vlines(scale, *row.interval, color="0.45")
+        _log_axis(axes, "y")
+        axes.invert_xaxis()
+        axes.set(xlabel="Bs is multiplied by", ylabel="perplexity over native (log scale)")
+
+    caption = "A smooth rise means that nothing special happens at exactly zero."
+    return Plot("Dose and response", caption, _svg(draw, 8))
+
+
+def _against_expected(title: str, rows: list[Row], axis: str, caption: str) -> Plot | None:
+    points = [Point(CUT_NAMES.get(row.of or "", row.of or row.id), row) for row in rows[:40]]
+
+    def draw(axes: Axes) -> None:
+        _dots(axes, points, rows[0].unit)
+        for place, row in enumerate(point.row for point in points):
+            if row.low is not None and row.high is not None:
+                axes.plot([row.low, row.high], [place + 0.28] * 2, "-^", color="0.45", markersize=4)
+        axes.set_xlabel(axis)
+
+    return Plot(title, caption, _svg(draw, 1.3 * len(points))) if rows else None
+
+
+def _sources(rows: list[Row]) -> Plot | None:
+    caption = "Dots: measured. Triangles: the ledger's figure."
+    return _against_expected("Top-1 by source", _of(rows, "transcript.top1"), "top-1", caption)
+
+
+def _grid(rows: list[Row]) -> Plot | None:
+    """Where a cut has our own figure and the paper's, the paper's is drawn."""
+    cuts = {
+        row.of: row for row in sorted(_of(rows, "grid.cut"), key=lambda row: row.basis == "paper")
+    }
+    whose = "paper" if all(row.basis == "paper" for row in cuts.values()) else "ledger"
+    caption = f"Dots: measured. Triangles: the {whose}'s figure."
+    return _against_expected("The §3.2 grid", [*cuts.values()], "perplexity over native", caption)
+
+
+def _tape(rows: list[Row]) -> Plot | None:
+    curves = [row for row in _of(rows, "tape.error") if row.curve]
+    curves = [row for row in curves if row.checkpoint == curves[0].checkpoint][:2]
+
+    def draw(axes: Axes) -> None:
+        for row, style in zip(curves, ("-", "--"), strict=False):
+            lengths, errors = zip(*row.curve or (), strict=True)
+            shown = [max(error, 1e-17) for error in errors]  # a log scale has no zero
+            axes.plot(lengths, shown, style, color="black", label=visible(row.of or ""))
+        _log_axis(axes, "x")
+        axes.set(yscale="log", xlabel="steps forward and back (log scale)", ylabel="error")
+        axes.yaxis.set_major_formatter("{x:.0e}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.legend(frameon=False, loc="lower right")
+
+    caption = "Our protocol, worst row and block. From about 1 up, the start state is lost."
+    return Plot("Undoing the tape", caption, _svg(draw, 8)) if curves else None
+
+
+def _dots(axes: Axes, points: list[Point], unit: str) -> None:
+    for place, point in enumerate(points):
+        value = (point.row.measured or 0) * point.scale
+        ends = [end * point.scale for end in point.row.interval or ()]
+        axes.plot(ends, [place] * len(ends), color="black", linewidth=1)
+        axes.plot(value, place, "o", color="black", mfc="black" if point.is_claim else "white")
+        place_on_right = {"xy": (1.02, place), "xycoords": ("axes fraction", "data")}
+        axes.annotate(figure_text(value, unit), va="center", **place_on_right)  # type: ignore[arg-type]
+    labels = [visible(point.label)[:LABEL_LENGTH] for point in points]
+    axes.set_yticks(range(len(points)), labels)
+    axes.set_ylim(len(points) - 0.4, -0.6)
+    axes.grid(axis="y", color="0.9")
+    axes.locator_params(axis="x", nbins=4)
+
+
+def _log_axis(axes: Axes, name: str) -> None:
+    axes.set(**{f"{name}scale": "log"})
+    axis = axes.xaxis if name == "x" else axes.yaxis
+    plain = EngFormatter(sep="")
+    low, high = axis.get_view_interval()
+    axis.set_major_formatter(plain)
+    axis.set_minor_formatter(plain if high < 4 * low else NullFormatter())
+
+
+def _svg(draw: Callable[[Axes], None], lines: float) -> str:
+    height = 0.7 + 0.25 * lines
+    figure = Figure((WIDTH, height))
+    axes = figure.add_subplot()
+    draw(axes)
+    has_labels = axes.get_ylabel() == ""
+    left, right = (0.36, 0.81) if has_labels else (0.18, 0.97)
+    figure.subplots_adjust(left, 0.5 / height, right, 1 - 0.1 / height)
+    out = io.StringIO()
+    figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return out.getvalue()[out.getvalue().index("<svg") :]

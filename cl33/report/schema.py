@@ -1,0 +1,152 @@
+"""The JSON report: a receipt of one run. Every table and page is rendered from it alone."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, Field
+
+from cl33.bundle.files import read_text, validate, write_text
+from cl33.errors import AuditError
+from cl33.report.training_results import TrainingControls
+
+FORMAT = 1
+MAX_REPORT_BYTES = 16 << 20
+
+Verdict = Literal[
+    "pass", "fail", "error", "inconclusive", "not-replicated", "reported", "unmeasured"
+]
+Kind = Literal["integrity", "measurement", "control", "experiment", "witness", "arithmetic"]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+# The kinds whose figures come from our passes through a model.
+MEASURING: tuple[Kind, ...] = ("measurement", "control", "experiment")
+
+
+class Row(BaseModel):
+    id: str = Field(description="The ledger entry's key, then the device.")
+    claim: str
+    verdict: Verdict
+    measured: Finite | None = None
+    expected: str = Field("", description="As the ledger states it; empty if only reported.")
+    low: Finite | None = Field(
+        default=None, description="The accepted range, with every allowance."
+    )
+    high: Finite | None = None
+    interval: tuple[Finite, Finite] | None = Field(
+        default=None, description="95 %, over the slice's rows."
+    )
+    ties: tuple[Finite, Finite] | None = Field(
+        default=None, description="What near-ties could make it."
+    )
+    curve: list[tuple[int, Finite]] | None = Field(
+        default=None, description="The figure by length."
+    )
+    unit: str = "number"
+    drift: Finite = Field(default=0, description="How far it may move before --baseline objects.")
+    on_miss: str | None = None
+    fail_below: Finite | None = None
+    kind: Kind = "measurement"
+    device: str = "cpu"
+    checkpoint: str | None = None
+    slice: str | None = None
+    of: str | None = None
+    basis: str = "ours"
+    source: str = ""
+    detail: str = Field("", description="The cause of any verdict but a pass.")
+    caution: str = ""
+    part: str = Field(default="", description='The part of the paper, such as "Claim 1".')
+    statement: str = Field(default="", description="The claim in one sentence.")
+    covered: str = Field(default="", description='What a check looked at, such as "all 24 rows".')
+    cannot_fail: bool = Field(
+        default=False, description="It holds by construction, so it is not counted as a pass."
+    )
+
+
+class BundleFacts(BaseModel):
+    name: str
+    ledger: str = Field("unnamed", description="Reports of one ledger name can be compared.")
+    ledger_sha256: str = ""
+    is_published_release: bool = Field(False, description="Every file hashed matches our pins.")
+    repository: str | None = None
+    revision: str | None = None
+    files: dict[str, str] = Field(default={}, description="The sha256 of each file that was read.")
+    unchecked: list[str] = []
+    differences_from_pins: list[str] = []
+
+
+class SliceFacts(BaseModel):
+    rows: int
+    length: int
+    sha256: str = Field(description="Of the ids, as little-endian int32.")
+    protocol: str
+
+
+class Passage(BaseModel):
+    """The start of a held-out row, and the probe's reading of it."""
+
+    source: str
+    ids: list[int]
+    predictions: list[int]
+    spellings: dict[int, str] = {}
+
+
+class CoverageEntry(BaseModel):
+    id: str
+    claim: str
+    reason: str
+    needs: str = ""
+
+
+class Report(BaseModel):
+    format: Literal[1] = 1
+    bundle: BundleFacts
+    rows: list[Row]
+    coverage: list[CoverageEntry] = []
+    training_controls: TrainingControls | None = Field(
+        default=None, description="Recorded small-scale results of ours. Not measured in this run."
+    )
+    resumed: dict[str, list[int]] = Field(
+        default={}, description="Each pass's rows that --resume gave."
+    )
+    problems: list[str] = Field(default=[], description="What makes the run fail, beyond its rows.")
+    notes: list[str] = []
+    left_out: list[str] = Field(
+        default=[], description="Rows not selected, or skipped for lack of a GPU."
+    )
+    bindings: dict[str, list[str]] = {}
+    slices: dict[str, SliceFacts] = {}
+    protocol: dict[str, Any] = {}
+    passage: Passage | None = None
+    witness: dict[str, str] = Field(
+        default={}, description="What the release's own scripts printed."
+    )
+    command: str = ""
+    environment: dict[str, str] = {}
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems and all(row.verdict not in ("fail", "error") for row in self.rows)
+
+    def counts(self, kind: Kind) -> Counter[Verdict]:
+        return Counter(row.verdict for row in self.rows if row.kind == kind)
+
+
+def write_report(report: Report, path: Path) -> None:
+    text = json.dumps(report.model_dump(mode="json"), indent=1, ensure_ascii=False, allow_nan=False)
+    write_text(path, text + "\n")
+
+
+def read_report(path: Path) -> Report:
+    try:
+        data = json.loads(read_text(path, MAX_REPORT_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"{path}: not a whole JSON report; cut off, perhaps ({error})") from error
+    found = data.get("format") if isinstance(data, dict) else None
+    if type(found) is not int:
+        raise AuditError(f"{path}: not a cl33 report: it has no format number")
+    if found != FORMAT:
+        raise AuditError(f"{path}: format {found}: this cl33 reads format {FORMAT}; upgrade it")
+    return validate(Report, data, path)

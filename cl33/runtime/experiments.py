@@ -1,0 +1,45 @@
+"""Runs the inversion battery and the tape on a subject, and keeps them with its other passes."""
+
+import numpy as np
+from torch import Tensor
+
+from cl33 import paths
+from cl33.bundle.tokenizer import VOCABULARY, is_gpt2_sized
+from cl33.errors import Unsupported
+from cl33.measure import inversion, tape
+from cl33.measure.figure import Figure, Sums
+from cl33.runtime.passes import DECODING
+from cl33.runtime.subject import Subject
+
+
+def substitutions(subject: Subject) -> dict[str, Figure]:
+    def read(texts: Tensor) -> Sums:
+        texts = texts.to(subject.device)
+        return subject.read_back(subject.weights.probe.emit(texts), texts)
+
+    def measure(batch: list[int]) -> Sums:
+        return np.stack([inversion.substitute(ids, row, read) for row in batch])
+
+    ids = subject.ids
+    counts = subject.passes.table(subject.slice, DECODING + "substitutions", measure)
+    return inversion.substitution_rates(counts)
+
+
+def verbatim_characters(subject: Subject) -> Figure:
+    """The separator and any added token count as no characters."""
+    if not is_gpt2_sized(vocab_size := subject.model.vocab_size):
+        raise Unsupported("the vocabulary is not GPT-2's, so its tokens' lengths are unknown")
+    lengths = np.pad(np.load(paths.TOKEN_CHARACTERS), (0, vocab_size - VOCABULARY))
+    return inversion.verbatim_characters(subject.decode(), lengths)
+
+
+def reversal(subject: Subject) -> tape.Tape:
+    model = subject.model
+
+    def measure(batch: list[int]) -> Sums:
+        ids = subject.batch(batch)[:, :-1][:, : tape.MAX_LENGTH]
+        return np.stack([tape.tape_row(row) for row in model.rotors(model.emit(ids))])
+
+    if subject.slice.ids.shape[1] < 2:
+        raise Unsupported("rows of one id have no tape")
+    return tape.Tape(subject.passes.table(subject.slice, "tape", measure))

@@ -1,0 +1,141 @@
+"""One checkpoint and its probe on one device, loaded when first needed and at most once."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from cl33.binding.bindings import Binding, Emit, bind
+from cl33.binding.hub import HubBinding
+from cl33.binding.own import own_probe
+from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, read_checkpoint
+from cl33.bundle.manifest import sha256
+from cl33.bundle.settings import Settings
+from cl33.bundle.tree import File
+from cl33.errors import AuditError, IntegrityError, Unsupported
+from cl33.measure.devices import available_device, batch_rows, use_true_fp32
+from cl33.measure.protocol import BoundProbe, Decoder
+from cl33.witness.code import code_files
+
+T = TypeVar("T")
+UNTRAINED_SPREAD = 0.02
+
+
+class Weights:
+    """`source` is a checkpoint file, or the name of a plain model on the Hub."""
+
+    def __init__(self, source: File | str, probe: File | None, device: str, settings: Settings):
+        self.source, self.probe_file, self.settings = source, probe, settings
+        self.name = source if isinstance(source, str) else source.name
+        self.device = available_device(device)
+        self.evidence: list[str] = []
+        self._loaded: dict[str, Any] = {}
+
+    def once(self, key: str, make: Callable[[], T]) -> T:
+        """A failure is kept too: fifty rows should not each wait for the same one."""
+        if key not in self._loaded:
+            use_true_fp32()
+            try:
+                self._loaded[key] = make()
+            except AuditError as error:
+                self._loaded[key] = error
+        if isinstance(self._loaded[key], AuditError):
+            raise self._loaded[key]
+        made: T = self._loaded[key]
+        return made
+
+    def unload(self) -> None:
+        if self._loaded:
+            self._loaded.clear()
+            gc.collect()  # a model and its hooks refer to each other
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        if isinstance(file := self.source, str):
+            raise Unsupported(f"{file} is a model on the Hub, with no checkpoint file")
+        return self.once("checkpoint", lambda: read_checkpoint(file.verified(), file.name))
+
+    @property
+    def probe_checkpoint(self) -> Checkpoint:
+        if (file := self.probe_file) is None:
+            raise AuditError(f"{self.name}: no probe is named for this checkpoint")
+        return self.once("probe file", lambda: read_checkpoint(file.verified(), file.name))
+
+    @property
+    def binding(self) -> Binding:
+        def make() -> Binding:
+            if isinstance(self.source, str):
+                return HubBinding(self.source, self.device)
+            _require_finite(self.checkpoint)
+            return bind(self.source, self.checkpoint, self.device, self.settings)
+
+        binding = self.once("binding", make)
+        self.evidence = binding.evidence
+        return binding
+
+    def batch_rows(self, length: int) -> int:
+        parameters = sum(one.numel() for one in self.binding.module.parameters())
+        return self.settings.batch_rows or batch_rows(self.device, length, parameters)
+
+    @property
+    def probe(self) -> BoundProbe:
+        return self.once("probe", self._load_probe)
+
+    def _load_probe(self) -> BoundProbe:
+        checkpoint, model = self.probe_checkpoint, self.binding.model
+        assert self.probe_file
+        _require_finite(checkpoint)
+        probe: Decoder
+        emit: Emit
+        if ARCHITECTURE in checkpoint.config:
+            probe, emit = own_probe(checkpoint, self.device), model.emit
+        else:
+            probe, emit = self.binding.probe(self.probe_file, checkpoint)
+        ids = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
+        record = (emit(ids).captured().shape[-1], model.vocab_size)
+        if (probe.record_width, probe.vocab_size) != record:
+            raise IntegrityError(
+                f"{checkpoint.name}: maps {probe.record_width} inputs to {probe.vocab_size} tokens,"
+                f" but the record has {record[0]} floats and the vocabulary {record[1]}"
+            )
+        return BoundProbe(probe, emit)
+
+    def fingerprint(self, with_probe: bool) -> dict[str, str]:
+        """The hashes of all that a pass depends on, each verified."""
+        if isinstance(self.source, str):
+            return {"model": self.source}
+        tree = self.source.tree
+        files = [self.source, *(File(tree, name) for name in code_files(tree))]
+        files += [self.probe_file] if with_probe and self.probe_file else []
+        adapter: Path | None = self.settings.adapter
+        return {file.name: file.sha256 for file in files} | (
+            {"the adapter": sha256(adapter)} if adapter else {}
+        )
+
+    @contextmanager
+    def untrained(self, seed: int = 0) -> Iterator[None]:
+        """Meanwhile the model is as at a start: small random matrices, unit gains, no bias."""
+        parameters = dict(self.binding.module.named_parameters())
+        if not parameters:
+            raise Unsupported("the adapter does not show the model's parameters")
+        trained = {name: parameter.data for name, parameter in parameters.items()}
+        random = torch.Generator().manual_seed(seed)
+        try:
+            for name, parameter in parameters.items():
+                if parameter.ndim >= 2:
+                    fresh = UNTRAINED_SPREAD * torch.randn(parameter.shape, generator=random)
+                    parameter.data = fresh.to(parameter.data)
+                elif name.endswith(("weight", "bias")):
+                    parameter.data = torch.full_like(parameter.data, name.endswith("weight"))
+            yield
+        finally:
+            for name, parameter in parameters.items():
+                parameter.data = trained[name]
+
+
+def _require_finite(checkpoint: Checkpoint) -> None:
+    if broken := checkpoint.not_finite():
+        raise AuditError(f"{checkpoint.name}: {broken[0]} holds a NaN or an infinity")

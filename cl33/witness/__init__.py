@@ -1,0 +1,1 @@
+"""Runs an author's own scripts, and records what they do."""
