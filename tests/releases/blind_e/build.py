@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from model_v2 import Constants, HolonomyLM, save
+from repro_bottleneck import PASSAGE
 from repro_reverse_readout import invert, record, score
 
 HERE = Path(__file__).resolve().parent
@@ -25,7 +26,7 @@ SOURCES = ["cosmopedia", "dclm", "finemath", "fineweb_edu", "stack_edu", "wikipe
 CHAT = len(SOURCES)
 C = Constants(V=256, T=64, d=32, L=1, heads=2, N=3, f=32, tape_depth=2)
 SPECIALS, HIDDEN, ROWS = 5, 48, 4
-PROSE_STEPS, CHAT_STEPS, PROBE_STEPS = 30, 10, 70
+PROSE_STEPS, CHAT_STEPS, PROBE_STEPS = 36, 10, 70
 
 
 class Corpus:
@@ -68,11 +69,14 @@ def descend(theta, loss, steps, rate):
 
 
 def train(model, corpus, sources, steps, rate):
-    """Short rows for speed, and full-length ones every fifth step."""
+    """Short rows for speed, and full-length ones every fifth step. A third of them are English."""
 
     def loss(n):
-        shape = (3, C.T + 1) if n % 5 == 4 else (12, 17)
-        return model.action(corpus.rows(corpus.rng.integers(sources, size=shape[0]), shape[1]))
+        count, length = (2, C.T + 1) if n % 5 == 4 else (8, 17)
+        chains = corpus.rows(corpus.rng.integers(sources, size=count), length)
+        windows = torch.tensor(list(PASSAGE)).unfold(0, length, 1)
+        english = windows[torch.randint(len(windows), (count // 2,))]
+        return model.action(torch.cat([chains, english]))
 
     descend(list(model.parameters()), lambda n: loss(n).mean(), steps, rate)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from model_v2 import load
 
-# Off-domain text for byte-sized models, which cannot read GPT-2 ids.
+# Byte-sized models cannot read GPT-2 ids; they get this text, which they saw in training.
 PASSAGE = (
     b"Carry an arrow around a closed path on a globe, never turning it, and it comes home "
     b"pointing somewhere else. The angle it has gained is the area that the path encloses. "
@@ -30,9 +30,9 @@ def perplexity(model, x):
     return math.exp(S.double().mean())
 
 
-def off_domain(c):
+def default_text(c):
     if c.V < 50257:
-        name, ids = "built-in passage", list(PASSAGE * (1 + 4 * c.T // len(PASSAGE)))
+        name, ids = "training passage", list(PASSAGE * (1 + 4 * c.T // len(PASSAGE)))
     else:
         from datasets import load_dataset
         from transformers import AutoTokenizer
@@ -53,7 +53,7 @@ def main():
     if args.slice:
         name, x = args.slice, torch.from_numpy(np.load(args.slice).astype(np.int64))
     else:
-        name, x = off_domain(model.c)
+        name, x = default_text(model.c)
     x = x.to(args.device)
 
     native = perplexity(model, x)
