@@ -1,4 +1,4 @@
-"""Checkpoint files: a state dict, a `config` of primitives, `step`, and a probe's card."""
+"""Checkpoint files. Each has a state dict, a `config`, a `step`, and maybe stored scores."""
 
 import pickle
 import re
@@ -13,10 +13,11 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cl33.bundle.damage import cut_off_cause, incompleteness
 from cl33.bundle.files import replacing
 from cl33.errors import AuditError, IntegrityError, first_line
 
-# Marks a config as that of one of our own classes.
+# This key of a config marks the checkpoint as one of our own classes.
 ARCHITECTURE = "cl33_architecture"
 
 
@@ -24,7 +25,7 @@ ARCHITECTURE = "cl33_architecture"
 class Checkpoint:
     name: str
     state: dict[str, Tensor]
-    metadata: dict[str, Any]  # all else that the file holds
+    metadata: dict[str, Any]  # everything in the file but the state dict
 
     @property
     def config(self) -> dict[str, Any]:
@@ -40,12 +41,12 @@ class Checkpoint:
 
     @property
     def parameters(self) -> int:
-        """Floating-point entries of the state dict. Tied tensors count once."""
+        """Counts the floating-point numbers in the state dict. Tied tensors count once."""
         floats = (tensor for tensor in self.state.values() if tensor.is_floating_point())
         return sum({tensor.data_ptr(): tensor.numel() for tensor in floats}.values())
 
     def not_finite(self) -> list[str]:
-        """Tensors with a NaN or an infinity. A square of 0 and −∞ alone is an attention mask."""
+        """Names the tensors that hold a NaN or an infinity, apart from causal attention masks."""
 
         def is_mask(tensor: Tensor) -> bool:
             length = tensor.shape[-1] if tensor.ndim >= 2 else 0
@@ -62,7 +63,9 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path, name: str) -> Checkpoint:
-    """Never without `weights_only`: a refusal is the result."""
+    """Loads with `weights_only`. A file that this refuses is never tried again without it."""
+    if cause := incompleteness(path):
+        raise IntegrityError(f"{name}: {cause}")
     try:
         mapped = zipfile.is_zipfile(path)
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
@@ -70,7 +73,9 @@ def read_checkpoint(path: Path, name: str) -> Checkpoint:
         kind = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"holds a {kind[1]}" if kind else "is not a torch checkpoint of plain data"
         raise IntegrityError(f"{name}: {cause}; only tensors and primitives are loaded") from error
-    except Exception as error:  # a damaged archive fails in many ways
+    except Exception as error:  # A damaged file fails in many ways.
+        if isinstance(error, EOFError) or "unexpected EOF" in str(error):  # torch's older format
+            raise IntegrityError(f"{name}: {cut_off_cause(path)}") from error
         raise IntegrityError(f"{name}: not a torch checkpoint: {first_line(error)}") from error
     if not isinstance(contents, Mapping):
         raise IntegrityError(f"{name}: holds a {type(contents).__name__}, not a dict")
@@ -94,7 +99,7 @@ def _is_state_dict(value: Any) -> bool:
 
 
 def _unwrapped(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without what `torch.compile` puts before any part's keys, and data parallelism before all."""
+    """Removes the prefixes that `torch.compile` and data parallelism add to the keys."""
     plain = {str(key).replace("_orig_mod.", ""): value for key, value in state.items()}
     if all(key.startswith("module.") for key in plain):
         plain = {key.removeprefix("module."): value for key, value in plain.items()}
@@ -102,7 +107,7 @@ def _unwrapped(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class without_initialising(TorchFunctionMode):
-    """Building a model that is about to be loaded need not draw 236M random numbers."""
+    """Skips random initialisation, which is wasted on a model that is about to be loaded."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
@@ -113,7 +118,7 @@ class without_initialising(TorchFunctionMode):
 
 
 def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
-    """Takes the file's tensors as they are where they are fp32, and widens the others."""
+    """Uses the file's fp32 tensors without a copy, and widens those in half precision."""
     widened: dict[tuple[int, torch.Size], Tensor] = {}  # so that tied tensors stay one
     state = {
         key: widened.setdefault((tensor.data_ptr(), tensor.shape), tensor.float())
@@ -133,7 +138,7 @@ def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
 def save_checkpoint(
     path: Path, module: nn.Module, config: BaseModel, step: int, **extras: Any
 ) -> None:
-    """In float16, which halves a bundle. Every figure is measured on the stored weights."""
+    """Saves in float16, which halves a bundle. Every figure is measured on the stored weights."""
     contents = {
         "model_state": {key: value.cpu().half() for key, value in module.state_dict().items()},
         "config": {ARCHITECTURE: type(module).__name__, **config.model_dump()},
@@ -141,4 +146,4 @@ def save_checkpoint(
         **extras,
     }
     with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(contents, file)  # to a file object, so the bytes don't depend on its name
+        torch.save(contents, file)  # Given a path, torch would store its name in the bytes.

@@ -3,39 +3,42 @@
 from pathlib import Path
 
 from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
+from cl33.bundle.folders import is_hidden
 from cl33.bundle.manifest import inside_name
 from cl33.bundle.tree import Tree
 from cl33.errors import AuditError
 
 
-def _only(tree: Tree, names: list[str], what: str, flag: str) -> str | None:
+def _visible(tree: Tree, *suffixes: str) -> list[str]:
+    return [name for name in tree.hashes if name.endswith(suffixes) and not is_hidden(name)]
+
+
+def _only(tree: Tree, names: list[str], what: str, cure: str) -> str | None:
     if len(names) > 1:
-        raise AuditError(f"{tree.folder}: {', '.join(names)} could each be the {what}; {flag}")
+        raise AuditError(f"{tree.folder}: {', '.join(names)} could each be the {what}; {cure}")
     return next(iter(names), None)
 
 
 def _named(tree: Tree, path: Path) -> str:
-    """A path as typed, or a name in the folder."""
+    """Returns the tree's name for a path, which may be relative to here or to the folder."""
     assert tree.folder
-    if path.exists() and path.absolute().parent.resolve().is_relative_to(tree.folder.resolve()):
-        return (
-            (path.absolute().parent.resolve() / path.name)
-            .relative_to(tree.folder.resolve())
-            .as_posix()
-        )
+    # The file itself is not resolved, because in a Hub snapshot it links to outside the folder.
+    folder, located = tree.folder.resolve(), path.absolute().parent.resolve() / path.name
+    if path.exists() and located.is_relative_to(folder):
+        return located.relative_to(folder).as_posix()
     if not path.is_absolute() and ".." not in path.parts and inside_name(str(path)) in tree.hashes:
         return inside_name(str(path))
     raise AuditError(f"{path}: not a file inside {tree.folder}")
 
 
 def find_weights(tree: Tree, checkpoint: Path | None, probe: Path | None) -> tuple[str, str | None]:
-    """The model's file and the probe's. A probe is told by its name or by its config."""
+    """Returns the model's file and the probe's. A probe is recognised by its name or its config."""
 
     def is_probe(name: str) -> bool:
         config = read_checkpoint(tree.verified(name), name).config
         return "probe" in name.lower() or config.get(ARCHITECTURE) == "Probe"
 
-    files = [name for name in tree.hashes if name.endswith((".pt", ".pth"))]
+    files = _visible(tree, ".pt", ".pth")
     probes = [_named(tree, probe)] if probe else list(filter(is_probe, files))
     models = [_named(tree, checkpoint)] if checkpoint else [n for n in files if n not in probes]
     model = _only(tree, models, "model", "name one with --ckpt")
@@ -45,7 +48,7 @@ def find_weights(tree: Tree, checkpoint: Path | None, probe: Path | None) -> tup
 
 
 def slice_file(tree: Tree, suffix: str, what: str) -> str:
-    names = [name for name in tree.hashes if name.endswith(suffix)]
+    names = _visible(tree, suffix)
     if not (name := _only(tree, names, what, "keep one, or write a ledger.toml that names it")):
         raise AuditError(f"{tree.folder}: holds no {suffix} slice; cut one with --heldout-text")
     return name

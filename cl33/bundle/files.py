@@ -1,4 +1,4 @@
-"""Reading the files that people type, and writing files whole or not at all."""
+"""Reads the files that people type, and writes files either whole or not at all."""
 
 import os
 import re
@@ -12,9 +12,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from cl33.bundle.damage import LFS_CAUSE, LFS_POINTER
 from cl33.errors import AuditError, first_line
 
 MAX_TOML_BYTES = 1 << 20
+# A file is written as ".<process id>.<its name>" first. This pattern matches the first part.
+SCRATCH_PREFIX = r"\.\d+\."
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -26,15 +29,20 @@ class Section(BaseModel):
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    """UTF-8 with or without its mark, and any line ending."""
+    """Reads UTF-8, with or without a byte order mark. Every line ending becomes a line feed."""
     try:
         if limit is not None and path.stat().st_size > limit:
             raise AuditError(f"{path}: larger than the limit of {limit:,} bytes")
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise AuditError(f"{path}: not UTF-8 text (UTF-16, perhaps); save it as UTF-8") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"not UTF-8 text at line {line:,} (UTF-16 or a Windows code page, perhaps)"
+        raise AuditError(f"{path}: {cause}; save it as UTF-8") from error
     except OSError as error:
         raise AuditError(f"{path}: {first_line(error)}") from error
+    if text.startswith(LFS_POINTER.decode()):
+        raise AuditError(f"{path}: {LFS_CAUSE}")
+    return text
 
 
 def validate(schema: type[Schema], data: Any, origin: object) -> Schema:
@@ -69,21 +77,49 @@ def parse_toml(text: str, schema: type[Schema], origin: object) -> Schema:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` only if the block finishes."""
+    """Yields a scratch path, which takes the place of `path` only if the block finishes.
+
+    A symbolic link at `path` is replaced, and its target is left alone. Give `torch.save` an open
+    file, not the path, or a full disk is not recognised.
+    """
     scratch = path.with_name(f".{os.getpid()}.{path.name}")
     try:
+        _remove_scratch_files(path)
         yield scratch
+        if path.is_file() and not path.is_symlink():
+            with suppress(OSError):  # Some file systems keep no permissions.
+                shutil.copymode(path, scratch)
         scratch.replace(path)
-    except OSError as error:
-        raise AuditError(f"{path}: cannot write: {first_line(error)}") from error
+    except (OSError, RuntimeError) as error:
+        # After a failed write, torch fails again while it closes its archive.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise AuditError(f"{path}: cannot write: {first_line(cause)}") from error
     finally:
         with suppress(OSError):
             scratch.unlink()
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        path.parent.mkdir(parents=True, exist_ok=True)
+def _remove_scratch_files(path: Path) -> None:
+    """Removes what a killed process left of an earlier attempt to write this file."""
+    with suppress(OSError):
+        for sibling in list(path.parent.iterdir()):
+            if re.fullmatch(SCRATCH_PREFIX + re.escape(path.name), sibling.name):
+                sibling.unlink()
+
+
+def write_text(path: Path, text: str, follow_link: bool = True) -> None:
+    """Writes UTF-8 with line feeds. Like a shell, it writes through links, pipes and devices."""
+    if follow_link and path.exists() and not path.is_file():
+        try:
+            path.write_text(text, encoding="utf-8", newline="\n")
+        except OSError as error:
+            raise AuditError(f"{path}: cannot write: {first_line(error)}") from error
+        return
+    target = Path(os.path.realpath(path)) if follow_link and path.is_symlink() else path
+    with replacing(target) as scratch:
+        target.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 

@@ -1,11 +1,11 @@
-"""SHA256SUMS in every dialect that `sha256sum -c` takes, read more strictly than it does."""
+"""Reads and writes SHA256SUMS. It takes each dialect of `sha256sum -c`, but no malformed line."""
 
 import hashlib
-import os
 import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from cl33.bundle.files import read_text
+from cl33.bundle.files import read_text, write_text
+from cl33.bundle.folders import files_in
 from cl33.errors import AuditError, first_line
 
 MANIFEST = "SHA256SUMS"
@@ -21,7 +21,7 @@ _ESCAPES = {"\\": "\\", "n": "\n", "r": "\r"}
 
 
 def read_manifest(path: Path) -> dict[str, str]:
-    """File name → lower-case hash."""
+    """Returns each listed file's name with its hash in lower case."""
     hashes: dict[str, str] = {}
     for number, line in enumerate(read_text(path, MAX_MANIFEST_BYTES).split("\n"), 1):
         line = line.strip()
@@ -50,7 +50,7 @@ def _parse(line: str) -> tuple[str, str]:
 
 
 def inside_name(name: str) -> str:
-    """The name in its plain form, if it stays inside the folder on every platform."""
+    """Normalises a file name, and refuses one that would leave the folder on any platform."""
     windows = PureWindowsPath(name)
     if windows.anchor or ".." in windows.parts or not windows.parts:
         raise ValueError(f"{name} is not a path inside the folder")
@@ -61,11 +61,22 @@ def format_manifest(hashes: dict[str, str]) -> str:
     def line(name: str) -> str:
         escaped = name.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
         mark = "\\" if escaped != name else ""
-        if name != name.rstrip():  # in the usual form its last spaces would be lost
+        if name != name.rstrip():  # The usual form would lose the trailing spaces.
             return f"{mark}SHA256 ({escaped}) = {hashes[name]}\n"
         return f"{mark}{hashes[name]}  {escaped}\n"
 
     return "".join(map(line, sorted(hashes)))
+
+
+def write_manifest(folder: Path, hashes: dict[str, str]) -> None:
+    """A manifest that is a link is replaced, since in a Hub snapshot it leads into the cache."""
+    try:
+        text = format_manifest(hashes)
+        text.encode()
+    except UnicodeEncodeError as error:
+        name = text[: error.end].rpartition("\n")[2][66:]
+        raise AuditError(f"{folder / name}...: its name is not UTF-8; rename it") from error
+    write_text(folder / MANIFEST, text, follow_link=False)
 
 
 def sha256(path: Path) -> str:
@@ -77,13 +88,5 @@ def sha256(path: Path) -> str:
 
 
 def files_to_list(folder: Path) -> list[str]:
-    """What a manifest of this folder should cover. Links to files count, as in a Hub snapshot."""
-    names = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_litter(name)]
-        names += [Path(parent, name).relative_to(folder) for name in files if not _is_litter(name)]
-    return sorted({name.as_posix() for name in names} - {MANIFEST, LEDGER})
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith(".git") or name in (".cache", "__pycache__", ".DS_Store")
+    """Returns the names that a manifest of this folder should cover."""
+    return [name for name in files_in(folder) if name not in (MANIFEST, LEDGER)]

@@ -6,20 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cl33.bundle.files import read_text, replacing
+from cl33.bundle.folders import find_documents
 from cl33.bundle.text import MAX_TEXT_BYTES
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
 from cl33.errors import AuditError
 
 FROZEN, HELDOUT = "frozen.npy", "heldout.npz"
-# In all, shared between the sources.
+# By default the sources share this many rows between them.
 FROZEN_ROWS, HELDOUT_ROWS = 12, 48
 
 Ids = NDArray[np.uint16]
 
 
 def read_sources(path: Path) -> dict[str, Ids]:
-    """A text file, or a folder of .txt files whose subfolders are the sources."""
-    files = [path] if path.is_file() else sorted(path.rglob("*.[tT][xX][tT]"))
+    """Tokenises a text file, or a folder of .txt files whose subfolders are the sources."""
+    files = [path] if path.is_file() else find_documents(path)
     if not files:
         raise AuditError(f"{path}: neither a text file nor a folder with .txt files")
     streams: dict[str, list[int]] = {}
@@ -31,7 +32,7 @@ def read_sources(path: Path) -> dict[str, Ids]:
 
 
 def spread_rows(stream: Ids, count: int, length: int) -> Ids:
-    """Up to `count` rows that do not overlap, evenly spaced over the stream."""
+    """Returns up to `count` distinct rows that do not overlap, evenly spaced over the stream."""
     windows = stream[: len(stream) // length * length].reshape(-1, length)
     windows = windows[np.sort(np.unique(windows, axis=0, return_index=True)[1])]
     count = min(count, len(windows))
@@ -41,7 +42,10 @@ def spread_rows(stream: Ids, count: int, length: int) -> Ids:
 def cut_slices(
     streams: dict[str, Ids], context: int, frozen: int | None = None, heldout: int | None = None
 ) -> tuple[Ids, dict[str, Ids]]:
-    """So many rows from each source for each slice, chosen by position alone. None is in both."""
+    """Takes `frozen` rows and `heldout` rows from each source, chosen by position alone.
+
+    No row is in both slices. Frozen rows have context + 1 ids, and held-out rows have context ids.
+    """
     frozen = frozen or -(-FROZEN_ROWS // len(streams))
     heldout = heldout or -(-HELDOUT_ROWS // len(streams))
     frozen_rows, heldout_rows = [], {}

@@ -12,9 +12,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cl33.bundle.damage import incompleteness
 from cl33.errors import AuditError, IntegrityError, first_line
 
-# For a file, and for what an archive expands to. The release's largest slice has 0.2 MB.
+# This limits both a file and what an archive expands to. The release's largest slice has 0.2 MB.
 MAX_SLICE_BYTES = 256 << 20
 MAX_ID = 2**31 - 1
 NPZ_KEYS = ("ids", "src_id", "sources")
@@ -24,12 +25,12 @@ NPZ_KEYS = ("ids", "src_id", "sources")
 class Slice:
     name: str
     ids: NDArray[np.int32]  # (rows, length)
-    sources: NDArray[np.str_] | None = None  # of each row
+    sources: NDArray[np.str_] | None = None  # (rows,), the name of each row's source
     protocol: str = "rows as stored"
 
     @cached_property
     def sha256(self) -> str:
-        """Of the ids as little-endian int32, whatever type they were stored in."""
+        """Hashes the ids as little-endian int32, whatever type they were stored in."""
         return hashlib.sha256(self.ids.astype("<i4").tobytes()).hexdigest()
 
     @property
@@ -54,6 +55,8 @@ class Slice:
 def read_slice(path: Path, name: str) -> Slice:
     if path.stat().st_size > MAX_SLICE_BYTES:
         raise AuditError(f"{name}: larger than the limit of {MAX_SLICE_BYTES:,} bytes")
+    if cause := incompleteness(path):
+        raise IntegrityError(f"{name}: {cause}")
     try:
         with path.open("rb") as file:
             if file.peek(2).startswith(b"PK"):
@@ -64,12 +67,11 @@ def read_slice(path: Path, name: str) -> Slice:
 
 
 def _read_array(file: IO[bytes], name: str) -> NDArray[Any]:
-    """Looks at the header first: a few bytes can ask for any amount of memory."""
+    """Checks the header first, because a few bytes can ask for any amount of memory."""
     formats = np.lib.format
-    old = formats.read_magic(file) == (1, 0)
-    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
-        file
-    )
+    is_version_1 = formats.read_magic(file) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     if math.prod(shape) * max(dtype.itemsize, 1) > MAX_SLICE_BYTES:
         raise AuditError(f"{name}: expands past the limit of {MAX_SLICE_BYTES:,} bytes")
     file.seek(0)

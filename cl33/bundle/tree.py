@@ -1,19 +1,19 @@
-"""Files and the hashes that they must have. Nothing is loaded or imported except through here."""
+"""A set of files with the hashes that they must have. Each file is verified here before use."""
 
 import hashlib
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
-import numpy as np
-
+from cl33.bundle.damage import LFS_CAUSE, incompleteness
+from cl33.bundle.folders import beside
 from cl33.bundle.manifest import MANIFEST, files_to_list, read_manifest, sha256
 from cl33.errors import AuditError, ManifestMismatch
 
 Kind = Literal["changed", "incomplete", "misplaced", "missing", "unlisted"]
-MAX_TEXT_BYTES = 16 << 20
+# Changed line endings are looked for only in files up to this size.
+MAX_SOURCE_BYTES = 16 << 20
 
 
 class Difference(NamedTuple):
@@ -27,13 +27,13 @@ class Difference(NamedTuple):
 
 @dataclass(eq=False)
 class Tree:
-    """`locate` finds a file by name, and may download it. Each file is hashed once a run."""
+    """`locate` finds a file by its name, and may download it. No file is hashed twice in a run."""
 
     hashes: dict[str, str]
     locate: Callable[[str], Path]
     folder: Path | None = None
     sizes: dict[str, int] = field(default_factory=dict)
-    cure: str = "restore it, or run cl33 freeze if the change is yours"
+    cure: str = "restore it, or run cl33 manifest or cl33 freeze if the change is yours"
     found: dict[str, str] = field(default_factory=dict)  # the hashes of the files read so far
 
     @classmethod
@@ -46,8 +46,11 @@ class Tree:
 
     @classmethod
     def as_it_stands(cls, folder: Path, names: list[str]) -> "Tree":
-        """For files that no manifest covers yet."""
+        """Trusts files that no manifest covers yet, unless one of them is plainly incomplete."""
         hashes = {name: sha256(folder / name) for name in names}
+        for name in names:
+            if cause := incompleteness(folder / name):
+                raise AuditError(f"{folder / name}: {cause}")
         return cls(hashes, folder.joinpath, folder, found=dict(hashes))
 
     def verified(self, name: str) -> Path:
@@ -93,32 +96,17 @@ class Tree:
         return Difference("missing", name, f"missing, though {MANIFEST} lists it")
 
     def _diagnosis(self, name: str, path: Path) -> Difference:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = file.read(MAX_TEXT_BYTES)
-        if start.startswith(b"version https://git-lfs"):
-            cause = "a Git LFS pointer in place of the file; run git lfs pull"
+        cause = incompleteness(path)
+        is_full_size = name in self.sizes and path.stat().st_size >= self.sizes[name]
+        if cause and (cause == LFS_CAUSE or not is_full_size):
             return Difference("incomplete", name, cause)
-        if hashlib.sha256(start.replace(b"\r\n", b"\n")).hexdigest() == self.hashes[name]:
+        with path.open("rb") as file:
+            with_line_feeds = file.read(MAX_SOURCE_BYTES).replace(b"\r\n", b"\n")
+        if hashlib.sha256(with_line_feeds).hexdigest() == self.hashes[name]:
             cause = "its line endings became CRLF; clone again with core.autocrlf=false"
             return Difference("changed", name, cause)
-        if _is_cut_off(path, name, start) and size < self.sizes.get(name, size + 1):
-            cause = f"cut off at {size:,} bytes; download or copy it again"
-            return Difference("incomplete", name, cause)
         hashes = f"sha256 {self.found[name][:12]}..., listed {self.hashes[name][:12]}..."
         return Difference("changed", name, f"does not match its hash ({hashes}); {self.cure}")
-
-
-def _is_cut_off(path: Path, name: str, start: bytes) -> bool:
-    """Only where the format proves it: an archive with no end, an array short of its header."""
-    if start.startswith(b"PK\x03\x04"):
-        return not zipfile.is_zipfile(path)
-    if start.startswith(b"\x93NUMPY"):
-        try:
-            np.load(path, mmap_mode="r")
-        except (ValueError, EOFError) as error:
-            return "greater than file size" in str(error) or "EOF" in str(error)
-    return not start and name.endswith((".pt", ".npy", ".npz"))
 
 
 @dataclass(frozen=True)
@@ -128,14 +116,14 @@ class File:
 
     @classmethod
     def loose(cls, path: Path) -> "File":
-        """A file given by its path: judged by the manifest beside it, if one lists it."""
+        """Opens a file by its path. If a manifest beside it lists it, it must match that."""
         if not path.is_file():
             raise AuditError(f"{path}: no such file")
         folder = path.parent
         if (folder / MANIFEST).is_file() and path.name in (tree := Tree.of_folder(folder)).hashes:
             return cls(tree, path.name)
-        beside = [code.name for code in sorted(folder.glob("*.py")) if code.is_file()]
-        return cls(Tree.as_it_stands(folder, [path.name, *beside]), path.name)
+        companions = [path, *beside(path, "*.py"), *beside(path, "tokenizer.json")]
+        return cls(Tree.as_it_stands(folder, [file.name for file in companions]), path.name)
 
     def verified(self) -> Path:
         return self.tree.verified(self.name)

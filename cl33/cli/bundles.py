@@ -1,4 +1,4 @@
-"""The commands that get a bundle and check its files."""
+"""The commands that download a bundle, list its files and check them."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,12 +7,14 @@ import typer
 
 from cl33.bundle import download
 from cl33.bundle.ledger import published_release
+from cl33.bundle.manifest import MANIFEST, files_to_list, read_manifest, write_manifest
 from cl33.bundle.release import differences_from_pins, has_release_names
 from cl33.bundle.tree import Tree
 from cl33.cli.common import say
+from cl33.errors import AuditError
 
 
-def _judge(tree: Tree) -> bool:
+def _print_verdict(tree: Tree) -> bool:
     differences = tree.differences()
     for difference in differences:
         say(f"{difference.kind}: {difference}")
@@ -31,17 +33,44 @@ def _judge(tree: Tree) -> bool:
 
 def verify(folder: Path) -> None:
     """Check a folder against its SHA256SUMS. Exits 0 if intact, else lists every difference."""
-    raise typer.Exit(0 if _judge(Tree.of_folder(folder)) else 1)
+    raise typer.Exit(0 if _print_verdict(Tree.of_folder(folder)) else 1)
+
+
+def manifest(folder: Path) -> None:
+    """Rewrite a folder's SHA256SUMS and nothing else, and print what changed."""
+    if not folder.is_dir():
+        raise AuditError(f"{folder}: no such folder")
+    path, hashes = folder / MANIFEST, Tree.as_it_stands(folder, files_to_list(folder)).hashes
+    if not hashes:
+        raise AuditError(f"{folder}: holds no file to list")
+    listed: dict[str, str] = {}
+    if path.exists():
+        try:
+            listed = read_manifest(path)
+        except AuditError as error:
+            say(f"replacing a manifest that cannot be read: {error}")
+    if listed == hashes:
+        say(f"{path}: unchanged; it lists all {len(hashes)} files as they are")
+        return
+    write_manifest(folder, hashes)
+    for name in sorted(listed | hashes):
+        if name not in listed:
+            say(f"added: {name}")
+        elif name not in hashes:
+            say(f"removed: {name}")
+        elif listed[name] != hashes[name]:
+            say(f"changed: {name} (sha256 {listed[name][:12]}... is now {hashes[name][:12]}...)")
+    say(f"{path}: written; it lists {len(hashes)} files")
 
 
 def fetch(
     folder: Annotated[Path | None, typer.Argument(help="Also copy the files here.")] = None,
-    revision: Annotated[str | None, typer.Option(help="Another than the pinned one.")] = None,
+    revision: Annotated[str | None, typer.Option(help="Default: the pinned one.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Download cached files again.")] = False,
 ) -> None:
     """Download the published release (2.1 GB) into the Hub's shared cache, and verify it."""
     tree = download.fetch(published_release(), revision, force)
-    intact = _judge(tree)
+    intact = _print_verdict(tree)
     # Another revision is copied as it is, since its faults may be what the user came to see.
     if folder and tree.folder and (intact or revision):
         download.copy_out(tree.folder, folder)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cl33.bundle.folders import beside
 from cl33.bundle.settings import Settings
 from cl33.errors import AuditError
 from cl33.report.notation import visible
@@ -26,7 +27,7 @@ def settings(trust_code: bool, adapter: Path | None) -> Settings:
 
 
 def probe_beside(ckpt: Path) -> Path:
-    found = [path for path in sorted(ckpt.parent.glob("*probe*.pt")) if path.name != ckpt.name]
+    found = beside(ckpt, "*probe*.pt")
     if len(found) != 1:
         raise AuditError(
             f"{ckpt}: {len(found) or 'no'} probes lie beside it; name one with --probe"

@@ -1,4 +1,4 @@
-"""From a recipe's source to its documents, in a fixed order."""
+"""Reads the documents of a recipe's source, in a fixed order."""
 
 import re
 import subprocess
@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from cl33.bundle.files import read_text
+from cl33.bundle.folders import find_documents
 from cl33.errors import AuditError, first_line
 from cl33.train.recipe import Source
 
@@ -20,7 +21,7 @@ METAMATH_SECTION_CHARACTERS = 12_000
 
 def documents(source: Source, recipe_folder: Path, packages: Path) -> list[str]:
     root = recipe_folder / source.folder if source.folder else _unpacked(source, packages)
-    paths = sorted(path for path in root.glob(source.files) if path.is_file())
+    paths = find_documents(root, source.files)
     if not paths:
         raise AuditError(f"{root}: source {source.name} has no file that matches {source.files}")
     read = READERS[source.reader]
@@ -64,7 +65,7 @@ def _text(path: Path) -> Iterable[str]:
 
 
 def _wordnet(path: Path) -> Iterable[str]:
-    """A line a synset, "word, word: gloss", without the pointers."""
+    """Writes each synset as one line, "word, word: gloss", and drops its pointers."""
     entries = []
     for line in read_text(path).splitlines():
         if line.startswith(" "):  # the licence header
@@ -78,7 +79,7 @@ def _wordnet(path: Path) -> Iterable[str]:
 
 
 def _metamath(path: Path) -> Iterable[str]:
-    """A document a section, without proofs or indentation. Huge sections are cut short."""
+    """Makes one document of each section, without proofs or indentation, and cuts huge ones."""
     text = re.sub(r"\$=\s.*?\s\$\.", "$.", read_text(path), flags=re.DOTALL)
     rule = r"(?:####|#\*#\*|=-=-|-\.-\.)"
     # The first piece is the file's header: a change log and a bibliography.
@@ -89,7 +90,7 @@ def _metamath(path: Path) -> Iterable[str]:
 
 
 def _r_novels(path: Path) -> Iterable[str]:
-    """A document a chapter, from an R lazy-load database of character vectors."""
+    """Makes one document of each chapter in an R lazy-load database of character vectors."""
     try:
         import rdata
     except ImportError as error:

@@ -1,0 +1,87 @@
+"""Decides which files of a folder count, for manifests and for documents alike."""
+
+import os
+import re
+import sys
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath
+
+from cl33.bundle.files import SCRATCH_PREFIX
+
+TEXT_FILES = "**/*.txt"
+NAMES_SHOWN = 3
+
+# What tools leave behind without being asked. It is never part of a bundle or of a corpus.
+_LITTER = re.compile(
+    rf"""
+      \.git.* | \.cache | __pycache__ | \.(pytest|mypy|ruff)_cache | \.venv | \.ipynb_checkpoints
+    | \.DS_Store | \._.* | __MACOSX | \.Trash.*                # macOS, and Linux desktops
+    | (?i: Thumbs\.db | desktop\.ini | \$RECYCLE\.BIN )        # Windows
+    | .*:Zone\.Identifier                                      # a Windows download, seen from WSL
+    | .*~ | \..*\.sw[a-p] | \.\#.* | \#.*\# | ~\$.*            # editors' backups and locks
+    | {SCRATCH_PREFIX}.*                                       # our own, after a kill
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def is_litter(name: str) -> bool:
+    """Takes the name of one file or folder, not a path."""
+    return bool(_LITTER.fullmatch(name))
+
+
+def is_hidden(path: str | PurePath) -> bool:
+    """Whether any part of this relative path is litter or starts with a dot."""
+    return any(part.startswith(".") or is_litter(part) for part in PurePath(path).parts)
+
+
+def files_in(folder: Path) -> list[str]:
+    """Returns the sorted relative names of all files but litter. Links to files count as files."""
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not is_litter(name)]
+        names += [Path(parent, name).relative_to(folder) for name in files if not is_litter(name)]
+    return sorted(name.as_posix() for name in names)
+
+
+def beside(file: Path, pattern: str) -> list[Path]:
+    """Returns the other visible files in this file's folder whose names match the pattern."""
+    matches = (path for path in sorted(file.parent.glob(pattern)) if path.name != file.name)
+    return [path for path in matches if path.is_file() and not is_hidden(path.name)]
+
+
+def find_documents(folder: Path, pattern: str = TEXT_FILES) -> list[Path]:
+    """Returns a folder's documents, in the same order on every platform.
+
+    Hidden files are left out unless the pattern spells out their dot, because they are often
+    copies: Jupyter's checkpoint of a held-out document must not be trained on. What was left out
+    is said on standard error.
+    """
+    spelt_out = [part for part in PurePath(pattern).parts if is_hidden(part)]
+
+    def is_unwanted(part: str) -> bool:
+        return is_hidden(part) and not any(fnmatchcase(part, named) for named in spelt_out)
+
+    documents: list[Path] = []
+    left_out: dict[str, list[str]] = defaultdict(list)
+    # With the default pattern every file is looked at, since the user may expect any to count.
+    takes_all_text = pattern == TEXT_FILES
+    for path in sorted(folder.glob("**/*" if takes_all_text else pattern), key=lambda p: p.parts):
+        name = path.relative_to(folder)
+        if path.is_dir() and not (takes_all_text and path.is_symlink()):
+            continue
+        if any(map(is_unwanted, name.parts)):
+            reason = "hidden or left by a tool"
+        elif not path.is_file():
+            reason = "links to a folder or to nothing"
+        elif takes_all_text and path.suffix.lower() != ".txt":
+            reason = "not .txt"
+        else:
+            documents.append(path)
+            continue
+        left_out[reason].append(name.as_posix())
+    for reason, names in left_out.items():
+        shown = ", ".join(map(repr, names[:NAMES_SHOWN])) + ", ..." * (len(names) > NAMES_SHOWN)
+        print(f"{folder}: left out {len(names):,} ({reason}): {shown}", file=sys.stderr)
+    return documents

@@ -1,0 +1,55 @@
+"""What every command shares, and pytest's own options under `cl33 audit`."""
+
+import os
+import subprocess
+import sys
+
+from cl33 import __version__
+from cl33.bundle.manifest import format_manifest
+from tests.support import ROOT, audit, cl33, ledger_of
+
+
+def test_the_quick_commands_load_no_torch_and_survive_a_windows_code_page(tmp_path):
+    (tmp_path / "SHA256SUMS").write_text(format_manifest({"模型.pt": "0" * 64}), "utf-8")
+    script = (
+        "import contextlib, sys\nfrom cl33.cli import main\n"
+        "for words in (['--version'], ['--help'], ['verify', sys.argv[1]]):\n"
+        "    with contextlib.suppress(SystemExit): main(words)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], env=environment, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    lines = done.stdout.decode("cp1252").splitlines()
+    assert lines[0] == f"cl33 {__version__}" and r"missing: \u6a21\u578b.pt" in lines[-2]
+
+
+def test_an_error_of_the_system_gets_one_line(tmp_path):
+    cl33("verify", tmp_path / ("x" * 300)).assert_one_line("cl33: ", "xxx")
+
+
+def test_last_failed_runs_what_failed_and_leaves_nothing_in_the_folder(mine, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["frozen-rows"]["printed"] = "11"
+    assert audit(mine, "--device=cpu", "-k", "frozen-rows or frozen-length").code == 1
+    again = audit(mine, "--device=cpu", "--lf")
+    assert again.code == 1 and set(again.rows) == {"frozen-rows"}
+    assert list(work.iterdir()) == []
+
+
+def test_a_node_id_selects_its_test_from_any_folder(tiny, tmp_path, monkeypatch):
+    def collected(*arguments):
+        words = audit(tiny, "--device=cpu", "--collect-only", "-q", *arguments).out.split()
+        return [word for word in words if "::" in word]
+
+    monkeypatch.chdir(tmp_path)
+    grid = collected("claims/test_grid.py", "-p", "no:cacheprovider")
+    assert len(grid) > 1 and all(node.startswith("claims/test_grid.py::") for node in grid)
+    assert collected(grid[0]) == grid[:1]
+    rest = collected("--deselect", grid[0])
+    assert grid[0] not in rest and len(rest) > 50
