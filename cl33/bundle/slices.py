@@ -55,15 +55,14 @@ class Slice:
 def read_slice(path: Path, name: str) -> Slice:
     if path.stat().st_size > MAX_SLICE_BYTES:
         raise AuditError(f"{name}: larger than the limit of {MAX_SLICE_BYTES:,} bytes")
-    if cause := incompleteness(path):
-        raise IntegrityError(f"{name}: {cause}")
     try:
         with path.open("rb") as file:
             if file.peek(2).startswith(b"PK"):
                 return _read_archive(zipfile.ZipFile(file), name)
             return Slice(name, _token_ids(_read_array(file, name), name))
     except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
-        raise IntegrityError(f"{name}: not a .npy or .npz of ids: {first_line(error)}") from error
+        cause = incompleteness(path) or f"not a .npy or .npz of ids: {first_line(error)}"
+        raise IntegrityError(f"{name}: {cause}") from error
 
 
 def _read_array(file: IO[bytes], name: str) -> NDArray[Any]:

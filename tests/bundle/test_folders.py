@@ -94,7 +94,7 @@ def test_other_formats_are_recognised_when_cut_off(tmp_path):
         path.write_bytes(path.read_bytes()[:size])
         assert "cut off" in incompleteness(path)
     torch.save(weights, old := io.BytesIO(), _use_new_zipfile_serialization=False)
-    path.write_bytes(old.getvalue()[:3000])
+    (path := tmp_path / "old.pt").write_bytes(old.getvalue()[:3000])
     with pytest.raises(AuditError, match="cut off"):
         read_checkpoint(path, "old.pt")
     path.write_bytes(POINTER)
@@ -111,7 +111,7 @@ def test_text_is_written_through_a_link_or_a_pipe(tmp_path):
     assert link.is_symlink() and target.read_text("utf-8") == "é"
     assert target.stat().st_mode & 0o777 == 0o600
     os.mkfifo(pipe := tmp_path / "pipe")
-    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
         write_text(pipe, "piped")
         assert reader.read() == "piped"
 
