@@ -1,33 +1,54 @@
-"""Any subject, ours or foreign, as a model of lm-evaluation-harness. See docs/experiments.md."""
+"""Makes any subject, ours or foreign, a model of lm-evaluation-harness. See docs/harness.md."""
 
+import logging
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerFast
 
-from cl33.bundle.tokenizer import END_OF_TEXT, encode, is_gpt2_sized, load_tokenizer
+from cl33.bundle.byte_counts import whole_characters
+from cl33.bundle.tokenizer import (
+    digest,
+    encode,
+    load_tokenizer,
+    pretrained_tokenizer,
+    start_token,
+)
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import use_true_fp32
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.tiles import columns, scan_vocabulary
+from cl33.model.plain import PlainLM
 from cl33.runtime.subject import Subject
+from cl33.runtime.vocabulary import tokenizer_for
 
 try:
     from lm_eval.api.model import TemplateLM
-    from lm_eval.models import utils as generation
+    from lm_eval.models import utils as rules
+    from lm_eval.models.utils_hf import stop_sequences_criteria
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ImportError as error:
     raise Unsupported('it needs lm-eval: in a clone of cl33, pip install ".[harness]"') from error
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
 
+# A bare tokenizer.json does not say which of its tokens ends a text. These spellings are usual.
+END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+# These options of generation cannot change a greedy choice.
+SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p")
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+
+logger = logging.getLogger(__name__)
+
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
-    """Every figure comes from the model's own `forward`.
+    """Follows the rules of the harness's Hugging Face class, with the model's own `forward`.
 
     Rows are padded on the right. A scan has no mask, so padding on the left would move its state.
     """
@@ -35,53 +56,140 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, subject: Subject) -> None:
         super().__init__()
         self.subject, self.model, self._device = subject, subject.model, subject.device
-        if subject.tokenizer is None and not is_gpt2_sized(self.model.vocab_size):
-            raise Unsupported(f"{subject.weights.name}: the vocabulary is not GPT-2's")
-        self.spelling = subject.tokenizer or load_tokenizer()
+        self.name, source = subject.weights.name, subject.weights.source
+        # `spelling` reads a text as plain text. `tokenizer` reads special tokens in it as such.
+        self.spelling = tokenizer_for(subject.passes, assume=True)
         self.max_length = self.model.context
+        self.plain = self.model if isinstance(self.model, PlainLM) else None
+        if self.plain and isinstance(source, str):
+            self.tokenizer = pretrained_tokenizer(source)
+            length = rules.resolve_max_length(self.plain.network.config, self.tokenizer)
+            self.max_length = min(length, self.plain.position_limit or length)
+        else:
+            self.tokenizer = _as_pretrained(self.spelling)
+        self._has_warned_of_merges = False
 
     @property
     def eot_token_id(self) -> int:
-        if self.subject.tokenizer is None:
-            return END_OF_TEXT
-        token = getattr(self.subject.weights.binding.module, "end_of_text", None)
+        token = self.tokenizer.eos_token_id
+        if token is None and self.plain:
+            token = self.plain.end_of_text
         if token is None:
-            raise Unsupported(f"{self.subject.weights.name}: names no end-of-text token")
+            raise Unsupported(f"{self.name}: names no end-of-text token")
         return int(token)
+
+    @property
+    def prefix_token_id(self) -> int:
+        """The token that a text with no context is predicted from."""
+        token = self.tokenizer.bos_token_id
+        return self.eot_token_id if token is None else int(token)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.name.replace("/", "__")
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        if not self.tokenizer.chat_template:
+            raise Unsupported(f"{self.name}: its tokenizer has no chat template")
+        return self.tokenizer.apply_chat_template(
+            chat_history,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        return encode([string], self.spelling)[0]
+        """By default it adds what the tokenizer asks for, unless the text spells its own start."""
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        texts = [request.args for request in requests]
+        return self._loglikelihood_tokens([(pair, *self._split(*pair)) for pair in texts])
+
+    def _split(self, context: str, continuation: str) -> Pair:
+        """Tokenises the two as one text, and parts it after as many tokens as the context has."""
+        if context:
+            given, scored = self._encode_pair(context, continuation)
+        else:
+            given, scored = [], self.tok_encode(continuation, add_special_tokens=False)
+            if scored[:1] == [self.prefix_token_id]:
+                given, scored = scored[:1], scored[1:]
+        if continuation and not scored:
+            raise AuditError(
+                f"the continuation {continuation[:40]!r} adds no token to {context[-40:]!r}, so it"
+                " has no likelihood of its own; end the context where a token ends"
+            )
+        if context and not self._has_warned_of_merges:
+            self._warn_of_a_merge(context, continuation, given)
+        return given or [self.prefix_token_id], scored
+
+    def _warn_of_a_merge(self, context: str, continuation: str, given: list[int]) -> None:
+        if self.tok_encode(context + continuation)[: len(given)] != given:
+            self._has_warned_of_merges = True
+            logger.warning(
+                "%r changes the last token of %r. As in the harness's own class, that token is not"
+                " scored. Later requests of this kind are not reported.",
+                continuation[:40],
+                context[-40:],
+            )
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._score([(context, continuation) for _, context, continuation in requests])
+        answers = self._score([(context, continuation) for _, context, continuation in requests])
+        for (texts, *_ids), answer in zip(requests, answers, strict=True):
+            self.cache_hook.add_partial("loglikelihood", texts, answer)
+        return answers
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        return [self.text_loglikelihood(request.args[0]) for request in requests]
+        answers = []
+        for request in requests:
+            answers.append(self._rolling(self.tok_encode(request.args[0])))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, answers[-1])
+        return answers
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return [self._generate(*request.args) for request in requests]
+        answers = []
+        for request in requests:
+            answers.append(self._generate(*request.args))
+            self.cache_hook.add_partial("generate_until", request.args, answers[-1])
+        return answers
 
     def text_loglikelihood(self, text: str) -> float:
-        """Of every token once, the first after the end-of-text token."""
-        ids = self.tok_encode(text)
+        """Scores each token of a plain text exactly once, and no special token."""
+        return self._rolling(encode([text], self.spelling)[0])
+
+    def _rolling(self, ids: list[int]) -> float:
+        """Scores each id exactly once. The first one is predicted from the prefix token."""
         windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
         return sum(nats for nats, _ in self._score(list(map(make_disjoint_window, windows))))
 
+    def _as_row(self, ids: list[int]) -> torch.Tensor:
+        if (largest := max(ids)) >= self.model.vocab_size:
+            raise AuditError(f"{self.name}: its tokenizer gives {largest}, beyond its vocabulary")
+        return torch.tensor(ids, device=self._device)
+
     @torch.no_grad()
     def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        """([a, b], [c, d]) runs [a, b, c], and reads c and d off its last two positions."""
+        """For ([a, b], [c, d]) it runs [a, b, c], and reads c and d off the last two positions."""
         if any(len(continuation) > self.max_length for _, continuation in pairs):
             raise AuditError(f"a continuation is longer than the context of {self.max_length:,}")
-        rows = [torch.tensor([*one, *other][-self.max_length - 1 :]) for one, other in pairs]
-        results = [(0.0, True)] * len(pairs)  # which an empty continuation keeps
+        rows = [
+            [*context, *continuation][-self.max_length - 1 :] for context, continuation in pairs
+        ]
+        results = [(0.0, True)] * len(pairs)  # The empty string is certain, and keeps this.
         todo = sorted((i for i in range(len(pairs)) if pairs[i][1]), key=lambda i: -len(rows[i]))
         use_true_fp32()
         while todo:
             size = self.subject.weights.batch_rows(len(rows[todo[0]]))
             batch, todo = todo[:size], todo[size:]
-            ids = pad_sequence([rows[i] for i in batch], batch_first=True).to(self._device)
+            ids = pad_sequence([self._as_row(rows[i]) for i in batch], batch_first=True)
             with fastest_products():
                 logits = self.model.forward(ids[:, :-1])
             for place, index in enumerate(batch):
@@ -89,48 +197,93 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 start = end - len(pairs[index][1])
                 targets, scored = ids[place, start + 1 : end + 1], logits[place, start:end]
                 losses = scan_vocabulary(columns, scored, targets, self.model.vocab_size).losses
+                if not losses.isfinite().all():
+                    raise AuditError(f"{self.name}: its logits are not finite")
                 results[index] = -float(losses.sum()), bool((scored.argmax(1) == targets).all())
         return results
 
     @torch.no_grad()
     def _generate(self, context: str, options: dict[str, Any]) -> str:
-        """A whole pass for each token: the protocol has no cache."""
-        options = generation.normalize_gen_kwargs(options)
-        room = self.max_length - options["max_gen_toks"]
-        if options["do_sample"]:
-            raise Unsupported("this task samples, and only greedy generation is supported")
-        if room < 1:
+        options = dict(rules.normalize_gen_kwargs(options))
+        end = self.tokenizer.decode(self.eot_token_id)
+        stops = [stop for stop in rules.handle_stop_sequences(options.pop("until"), end) if stop]
+        new_tokens, length = options.pop("max_gen_toks"), options.pop("max_length", None)
+        if not options["do_sample"]:
+            options = {key: value for key, value in options.items() if key not in SAMPLING_OPTIONS}
+        asked = [key for key, value in options.items() if (key, value) not in GREEDY.items()]
+        if asked and not self.plain:
+            raise Unsupported(f"this task sets {asked[0]}; only greedy generation is supported")
+        if (room := self.max_length - new_tokens) < 1:
             raise AuditError(f"max_gen_toks must be below the context of {self.max_length:,}")
-        prompt = (self.tok_encode(context) or [self.prefix_token_id])[-room:]
-        stops, tokens, text = [stop for stop in options["until"] if stop], list(prompt), ""
+        prompt = self._as_row((self.tok_encode(context) or [self.prefix_token_id])[-room:])
+        length = length or len(prompt) + new_tokens
         use_true_fp32()
-        for _ in range(options["max_gen_toks"]):
-            logits = self.model.forward(torch.tensor([tokens], device=self._device))[0, -1]
+        if self.plain:  # Transformers applies the model's own generation config.
+            tokens = self.plain.network.generate(
+                input_ids=prompt[None],
+                attention_mask=torch.ones_like(prompt[None]),
+                max_length=length,
+                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, len(prompt), 1),
+                pad_token_id=self.eot_token_id,
+                **options,
+            )[0, len(prompt) :].tolist()
+        else:
+            tokens = self._greedy(prompt, length - len(prompt), stops)
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return str(rules.postprocess_generated_text(text, stops, None))
+
+    def _greedy(self, prompt: torch.Tensor, count: int, stops: list[str]) -> list[int]:
+        tokens: list[int] = []
+        for _ in range(count):
+            logits = self.model.forward(torch.cat([prompt, prompt.new_tensor(tokens)])[None])[0, -1]
             if not logits.isfinite().all():
-                raise AuditError(f"{self.subject.weights.name}: its logits are not finite")
+                raise AuditError(f"{self.name}: its logits are not finite")
             tokens.append(int(logits.argmax()))
-            text = self.spelling.decode(tokens[len(prompt) :])
-            if tokens[-1] == self.eot_token_id or any(stop in text for stop in stops):
+            if any(stop in self.tokenizer.decode(tokens) for stop in stops):
                 break
-        return str(generation.postprocess_generated_text(text, stops, None))
+        return tokens
 
 
-def documents(row: list[int]) -> list[str]:
-    """A row of GPT-2 ids as text, parted at separators and added tokens, without cut characters."""
-    parts = (list(ids) for is_text, ids in groupby(row, lambda i: i < END_OF_TEXT) if is_text)
-    return list(filter(None, (load_tokenizer().decode(ids).strip("\ufffd") for ids in parts)))
+def _as_pretrained(spelling: Tokenizer) -> Any:
+    """Gives a checkpoint's tokenizer the interface that a Hub model's has."""
+    start = start_token(spelling)
+    end = next((name for name in END_SPELLINGS if spelling.token_to_id(name) is not None), None)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=spelling,
+        bos_token=None if start is None else spelling.id_to_token(start),
+        eos_token=end,
+    )
+
+
+def documents(row: list[int], tokenizer: Tokenizer | None = None) -> list[str]:
+    """Turns a row of ids, by default GPT-2's, into the texts between its special tokens.
+
+    A character that the row's edge cuts is dropped.
+    """
+    spelling = tokenizer or load_tokenizer()
+    special = {i for i, token in spelling.get_added_tokens_decoder().items() if token.special}
+
+    def is_text(token: int) -> bool:
+        return token not in special and spelling.id_to_token(token) is not None
+
+    parts = (list(ids) for kept, ids in groupby(row, is_text) if kept)
+    return list(filter(None, (whole_characters(ids, spelling) for ids in parts)))
 
 
 def bits_per_byte(scorer: Subject, owner: Subject) -> Figure:
-    """`scorer`'s, with its own tokenizer, on the text of `owner`'s slice. Two pair by row."""
-    if not is_gpt2_sized(owner.model.vocab_size):
-        raise Unsupported("the vocabulary is not GPT-2's, so the slice's text is unknown")
+    """Scores the text of `owner`'s slice with `scorer`, which uses its own tokenizer.
+
+    The figures of two scorers on one slice are paired by row.
+    """
+    spelling = tokenizer_for(owner.passes)
     model, rows = HarnessModel(scorer), owner.slice
 
     def measure(batch: list[int]) -> Sums:
-        texts = [documents(rows.ids[row].tolist()) for row in batch]
+        texts = [documents(rows.ids[row].tolist(), spelling) for row in batch]
         nats = [-sum(map(model.text_loglikelihood, some)) for some in texts]
         return np.array([nats, [len("".join(some).encode()) for some in texts]], np.float64).T
 
-    nats, sizes = scorer.passes.table(rows, "as text", measure).T
+    # The name of this pass is the key under which --resume keeps it.
+    work = f"as text {digest(spelling)[:8]} {digest(model.spelling)[:8]}"
+    nats, sizes = scorer.passes.table(rows, work, measure).T
     return Figure.pooled(nats / np.log(2), sizes, "bits")

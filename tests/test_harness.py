@@ -15,6 +15,7 @@ from cl33 import paths
 from cl33.api import AuditError, Subject, Unsupported, open_bundle
 from cl33.bundle.slices import Slice
 from cl33.bundle.tokenizer import END_OF_TEXT, VOCABULARY, encode
+from tests import families
 from tests.support import audit, rehash
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -88,22 +89,79 @@ def asked(*arguments):
     return Instance("loglikelihood", {}, arguments, 0)
 
 
-@pytest.fixture
-def numerals(monkeypatch):
-    """Lets the stand-in's small vocabulary be spelled: token n is the word "n"."""
-    spelling = Tokenizer(models.WordLevel({str(n): n for n in range(101)}, "0"))
-    spelling.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    monkeypatch.setattr(harness, "load_tokenizer", lambda: spelling)
-    monkeypatch.setattr(harness, "is_gpt2_sized", lambda _: True)
-    monkeypatch.setattr(harness, "END_OF_TEXT", 100)
+PAIRS = [
+    ("The ferry", " left the harbour"),
+    ("The ferry \n", "left"),
+    ("", "The ferry"),
+    ("", "<s>The ferry"),
+    ("<s>The", " ferry"),
+    ("at dawn</s>", " the ሰ"),
+    ("they went to wor", "k at dawn"),
+    (families.PROSE * 3, " sharp"),
+]
+PROMPTS = [
+    ("The ferry", {"until": [], "max_gen_toks": 12}),
+    ("<s>The ferry", {"until": "e", "max_new_tokens": 12}),
+    (families.PROSE * 3, {"until": ["\n"], "max_gen_toks": 6, "repetition_penalty": 5.0}),
+]
 
 
-def test_on_a_foreign_model_padding_changes_nothing(foreign, numerals):
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_it_follows_the_harnesss_own_class_on_each_family_of_tokenizer(family, tmp_path):
+    folder = families.save(tmp_path, families.llama(), family)
+    ours = harness.HarnessModel(Subject.open(folder))
+    # Its cache of logits confuses two requests that part the same tokens at different places.
+    theirs = HFLM(folder, device="cpu", dtype="float32", logits_cache=False)
+    for method, requests in (
+        ("loglikelihood", PAIRS),
+        ("loglikelihood_rolling", [(families.PROSE * 2,), ("<s>a </s> b",), ("",)]),
+    ):
+        found, truth = (
+            getattr(one, method)([asked(*r) for r in requests]) for one in (ours, theirs)
+        )
+        assert np.array(found) == pytest.approx(np.array(truth), rel=1e-5)
+    prompts = [asked(*prompt) for prompt in PROMPTS]
+    assert ours.generate_until(prompts) == theirs.generate_until(prompts) != [""] * 3
+    assert (ours.max_length, ours.eot_token_id) == (theirs.max_length, theirs.eot_token_id)
+
+
+def test_a_continuation_that_adds_no_token_is_never_certain(plain, caplog):
+    model = harness.HarnessModel(Subject.open(plain))
+    with pytest.raises(AuditError, match="'k' adds no token"):
+        model.loglikelihood([asked("They went to wor", "k")])
+    assert "changes the last token" not in caplog.text
+    model.loglikelihood([asked("They went to wor", "k today")])
+    assert "changes the last token" in caplog.text
+    spaced, bare = model.loglikelihood([asked(" ", "go"), asked("", " go")])
+    assert spaced == pytest.approx(bare) and bare[0] < 0
+    assert (
+        model.text_loglikelihood("<|endoftext|>")
+        < model.loglikelihood_rolling([asked("<|endoftext|>")])[0]
+    )
+
+
+def test_a_slice_is_spelt_by_its_owners_tokenizer(tmp_path):
+    network = families.llama()
+    network.lm_head.weight.data.zero_()
+    texts = ["the ሰላም work", "at dawn"]
+    one, other = (families.tokenizer_of("llama2").encode(text).ids for text in texts)
+    owner = Subject.open(families.save(tmp_path, network, "llama2"))
+    owner = owner.on(Slice("text", np.array([one + other])))
+    truth = math.log2(families.VOCABULARY) * (len(one + other) - 2) / len("".join(texts).encode())
+    assert harness.bits_per_byte(owner, owner) == pytest.approx(truth, rel=1e-6)
+
+
+def test_on_a_foreign_model_padding_changes_nothing(foreign):
+    numerals = Tokenizer(models.WordLevel({str(n): n for n in range(100)} | {"</s>": 100}, "0"))
+    numerals.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    numerals.save(str(foreign / "tokenizer.json"))
+    rehash(foreign)
     subject = open_bundle(foreign, trust_code=True).subject(slice="frozen")
     model, rows = harness.HarnessModel(subject), subject.slice.ids.tolist()
+    spelt = [list(map(numerals.id_to_token, row)) for row in rows]
     requests = [
-        asked(str(row[0]), "".join(f" {token}" for token in row[1:length]))
-        for row, length in zip(rows, (33, 5, 2), strict=False)
+        asked(words[0], "".join(f" {word}" for word in words[1:length]))
+        for words, length in zip(spelt, (33, 5, 2), strict=False)
     ]
     together = [nats for nats, _ in model.loglikelihood(requests)]
     assert together == pytest.approx([model.loglikelihood([one])[0][0] for one in requests], 1e-5)

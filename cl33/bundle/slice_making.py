@@ -23,12 +23,12 @@ def read_sources(path: Path) -> dict[str, Ids]:
     files = [path] if path.is_file() else find_documents(path)
     if not files:
         raise AuditError(f"{path}: neither a text file nor a folder with .txt files")
-    streams: dict[str, list[int]] = {}
+    streams: dict[str, list[Ids]] = {}
     for file in files:
         source = next(iter(file.relative_to(path).parts[:-1]), "text")
         ids = encode([read_text(file, MAX_TEXT_BYTES)])[0]
-        streams.setdefault(source, []).extend([*ids, END_OF_TEXT])
-    return {source: np.array(ids, np.uint16) for source, ids in streams.items()}
+        streams.setdefault(source, []).append(np.array([*ids, END_OF_TEXT], np.uint16))
+    return {source: np.concatenate(documents) for source, documents in streams.items()}
 
 
 def spread_rows(stream: Ids, count: int, length: int) -> Ids:

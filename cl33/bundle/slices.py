@@ -27,6 +27,8 @@ class Slice:
     ids: NDArray[np.int32]  # (rows, length)
     sources: NDArray[np.str_] | None = None  # (rows,), the name of each row's source
     protocol: str = "rows as stored"
+    # (rows,), for a slice that was cut from a text: the bytes of that text which each row scores.
+    text_bytes: NDArray[np.int64] | None = None
 
     @cached_property
     def sha256(self) -> str:
@@ -46,6 +48,7 @@ class Slice:
             ids=self.ids[start::step],
             sources=None if self.sources is None else self.sources[start::step],
             protocol=f"{self.protocol}; one row in {step}",
+            text_bytes=None if self.text_bytes is None else self.text_bytes[start::step],
         )
 
     def repeated_rows(self) -> int:

@@ -1,74 +1,124 @@
-"""GPT-2's tokenizer, for whatever takes or shows text. The default audit never needs it.
+"""Loads tokenizers: GPT-2's, or a model's own. The default audit needs none.
 
-It is loaded by `tokenizers` itself, because `transformers` would import torch to render a report.
+GPT-2's is loaded by `tokenizers` itself, because `transformers` would import torch.
 """
 
+import hashlib
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from cl33.bundle.download import explain, hub_file
-from cl33.bundle.peer import split_revision
-from cl33.errors import AuditError
+from cl33.bundle.files import read_text
+from cl33.bundle.peer import require_complete_files, split_revision
+from cl33.bundle.tokenising import PIECE_CHARACTERS, tokenise
+from cl33.errors import AuditError, first_line
 
 TOKENIZER = "openai-community/gpt2"
+TOKENIZER_FILE = "tokenizer.json"
 END_OF_TEXT = 50256
 VOCABULARY = 50257
 MAX_PADDED_VOCABULARY = 50432
+# The hash of GPT-2's tokens, in the order of their ids and joined by line feeds.
+GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"
 
 
 def is_gpt2_sized(vocab_size: int) -> bool:
-    """A checkpoint names no tokenizer. GPT-2's may come with a few added tokens, or padding."""
+    """Whether GPT-2's tokens, a few added ones and padding fit. Other vocabularies may fit too."""
     return VOCABULARY <= vocab_size <= MAX_PADDED_VOCABULARY
+
+
+def is_gpt2(tokenizer: Tokenizer) -> bool:
+    """Whether each of GPT-2's ids has GPT-2's spelling. Tokens may be added after them."""
+    spellings = "\n".join(tokenizer.id_to_token(token) or "" for token in range(VOCABULARY))
+    return hashlib.sha256(spellings.encode()).hexdigest() == GPT2_SHA256
+
+
+def digest(tokenizer: Tokenizer) -> str:
+    """Hashes all that decides how this tokenizer cuts a text."""
+    return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
 
 
 @cache
 def load_tokenizer() -> Tokenizer:
+    """Loads GPT-2's, from the Hub's cache if it is there."""
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(TOKENIZER, "tokenizer.json")
-    path = cached if isinstance(cached, str) else hub_file(TOKENIZER, "tokenizer.json")
-    return _as_plain_text(Tokenizer.from_file(str(path)))
+    cached = try_to_load_from_cache(TOKENIZER, TOKENIZER_FILE)
+    path = Path(cached) if isinstance(cached, str) else hub_file(TOKENIZER, TOKENIZER_FILE)
+    return read_tokenizer(path)
 
 
-def tokenizer_of(model: str) -> Tokenizer:
-    """A Hub model's own, in whatever files it ships."""
+def read_tokenizer(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        return _for_plain_text(Tokenizer.from_str(text))
+    except Exception as error:  # The library raises no narrower class.
+        raise AuditError(f"{path}: not a tokenizer, or cut off: {first_line(error)}") from error
+
+
+def pretrained_tokenizer(model: str) -> Any:
+    """Loads a Hub model's tokenizer as `transformers` does, from whatever files it ships."""
     from transformers import AutoTokenizer
 
     name, revision = split_revision(model)
     try:
         loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-        found = loaded.backend_tokenizer
-    except Exception as error:  # transformers passes on those of the Hub client
+        size = loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False)
+    except Exception as error:  # Transformers passes on the errors of the Hub client.
+        require_complete_files(model)
         raise AuditError(f"{model}: cannot load its tokenizer: {explain(error)}") from error
-    if found.get_vocab_size(with_added_tokens=False) < 2:  # what transformers makes of no files
+    if size <= len(loaded.all_special_ids) + 1:  # From no files, transformers makes an empty one.
         raise AuditError(f"{model}: has no tokenizer files")
-    return _as_plain_text(found)
+    return loaded
 
 
-def _as_plain_text(tokenizer: Tokenizer) -> Tokenizer:
-    """Users' text stays text: a typed "<|endoftext|>" is not the separator."""
+def tokenizer_of(model: str) -> Tokenizer:
+    return _for_plain_text(pretrained_tokenizer(model).backend_tokenizer)
+
+
+def _for_plain_text(tokenizer: Tokenizer) -> Tokenizer:
+    """Users' text stays text: a typed "<|endoftext|>" is 13 characters, not the separator."""
     tokenizer.encode_special_tokens = True
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
+def start_token(tokenizer: Tokenizer) -> int | None:
+    """Returns the token that this tokenizer puts before every text, such as Llama's <s>."""
+    found = tokenizer.encode("a")
+    count = [*found.special_tokens_mask, 0].index(0)
+    if count > 1:
+        raise AuditError(f"the tokenizer starts each text with {count} tokens; we score after one")
+    return int(found.ids[0]) if count else None
+
+
 def encode(texts: list[str], tokenizer: Tokenizer | None = None) -> list[list[int]]:
-    encodings = (tokenizer or load_tokenizer()).encode_batch(texts, add_special_tokens=False)
-    return [encoding.ids for encoding in encodings]
+    """Adds no special token. Short texts share one call, which uses every core."""
+    tokenizer = tokenizer or load_tokenizer()
+    short = [text if len(text) <= PIECE_CHARACTERS else "" for text in texts]
+    encodings = tokenizer.encode_batch_fast(short, add_special_tokens=False)
+    return [
+        encoding.ids if len(text) <= PIECE_CHARACTERS else tokenise(text, tokenizer).ids.tolist()
+        for text, encoding in zip(texts, encodings, strict=True)
+    ]
 
 
-def spell(token: int) -> str:
-    """The chat checkpoint adds five tokens whose spelling we don't know: they show as <id>."""
-    if not 0 <= token < VOCABULARY:
+def spell(token: int, tokenizer: Tokenizer | None = None) -> str:
+    """A token with no spelling, such as one of the chat checkpoint's five, shows as <id>."""
+    if tokenizer is None and 0 <= token < VOCABULARY:
+        tokenizer = load_tokenizer()
+    if tokenizer is None or tokenizer.id_to_token(token) is None:
         return f"<{token}>"
-    return str(load_tokenizer().decode([token], skip_special_tokens=False))
+    return str(tokenizer.decode([token], skip_special_tokens=False))
 
 
 def count_bytes(ids: list[int], tokenizer: Tokenizer | None = None) -> int:
-    """The UTF-8 length of the text that these tokens stand for."""
-    tokenizer = tokenizer or load_tokenizer()
-    if type(tokenizer.decoder).__name__ == "ByteLevel":  # exact even where a character is split
-        return sum(len(tokenizer.id_to_token(token) or "") for token in ids)
-    return len(tokenizer.decode(ids, skip_special_tokens=False).encode())
+    import numpy as np
+
+    from cl33.bundle.byte_counts import bytes_spelt
+
+    return int(bytes_spelt(np.array([ids], np.int32), tokenizer or load_tokenizer())[0])

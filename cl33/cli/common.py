@@ -18,12 +18,23 @@ TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run model code that does not match our pins.")
 ]
 Adapter = Annotated[Path | None, typer.Option(help="Bind the model with this adapter file.")]
+BatchRows = Annotated[int | None, typer.Option(min=1, help="Rows in a batch. Default: by device.")]
+Resume = Annotated[
+    Path | None, typer.Option(help="Keep finished rows in this folder, and reuse them.")
+]
 
 
-def settings(trust_code: bool, adapter: Path | None) -> Settings:
+def settings(
+    trust_code: bool,
+    adapter: Path | None,
+    batch_rows: int | None = None,
+    resume: Path | None = None,
+) -> Settings:
     if adapter and not adapter.is_file():
         raise AuditError(f"{adapter}: no such file (--adapter)")
-    return Settings(trust_code=trust_code, adapter=adapter and adapter.absolute())
+    return Settings(
+        trust_code, adapter and adapter.absolute(), batch_rows=batch_rows, resume=resume
+    )
 
 
 def probe_beside(ckpt: Path) -> Path:
@@ -40,7 +51,7 @@ def say(line: str, error: bool = False) -> None:
 
 
 def show(results: dict[str, Any], as_json: bool, lines: list[str]) -> None:
-    """A figure that is not finite is an error, not a result."""
+    """Prints the results as JSON or as lines. A figure that is not finite is an error."""
     for name, value in results.items():
         for number in value.values() if isinstance(value, dict) else [value]:
             if isinstance(number, float) and not math.isfinite(number):

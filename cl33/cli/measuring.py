@@ -10,7 +10,18 @@ from cl33 import paths
 from cl33.bundle.ledger import published_ledger
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File
-from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, say, settings, show
+from cl33.cli.common import (
+    Adapter,
+    AsJson,
+    BatchRows,
+    Device,
+    Resume,
+    TrustCode,
+    probe_beside,
+    say,
+    settings,
+    show,
+)
 from cl33.errors import AuditError, Unsupported
 
 if TYPE_CHECKING:
@@ -26,25 +37,42 @@ def _loose_slice(path: Path) -> Slice:
     return read_slice(File.loose(path).verified(), path.name)
 
 
-def _rows(
+def _rows_to_score(
     subject: "Subject", slice_file: Path | None, text_file: Path | None, wikitext: Path | None
 ) -> Slice:
-    """From a slice, from text, or with neither from WikiText."""
+    """Reads the slice or cuts the text. With neither, it takes WikiText."""
     from cl33.bundle.text import text_slice, wikitext_slice
+    from cl33.runtime.vocabulary import tokenizer_for
 
     if sum(map(bool, (slice_file, text_file, wikitext))) > 1:
         raise AuditError("give only one of --slice, --text-file and --wikitext")
     if slice_file:
-        return _loose_slice(slice_file)
+        rows = _loose_slice(slice_file)
+        _note_missing_start(subject, rows)
+        return rows
     window = min(WINDOW, subject.model.context)
+    tokenizer = tokenizer_for(subject.passes, assume=True)
     if text_file:
-        return text_slice(text_file, window, subject.tokenizer)
+        return text_slice(text_file, window, tokenizer)
     slices = published_ledger().slices.values()
     dataset = next(entry.wikitext for entry in slices if entry.wikitext)
-    return wikitext_slice(dataset, wikitext, window, subject.tokenizer)
+    return wikitext_slice(dataset, wikitext, window, tokenizer)
 
 
-def _about(subject: "Subject") -> dict[str, Any]:
+def _note_missing_start(subject: "Subject", rows: Slice) -> None:
+    from cl33.bundle.tokenizer import start_token
+    from cl33.runtime.vocabulary import own_tokenizer
+
+    with suppress(AuditError):  # Stored ids can be scored without any tokenizer.
+        tokenizer = own_tokenizer(subject.weights)
+        start = start_token(tokenizer) if tokenizer else None
+        if start is not None and (count := (rows.ids[:, 0] != start).sum()):
+            cause = f"{count:,} of {len(rows.ids):,} rows lack the start token (id {start})"
+            subject.passes.notes[f"{rows.name}: {cause}; they are scored as stored"] = None
+
+
+def _provenance(subject: "Subject") -> dict[str, Any]:
+    """Says what was scored. It also prints the run's notes, on standard error."""
     rows = subject.slice
     for note in subject.passes.notes:
         say(note, error=True)
@@ -72,13 +100,16 @@ def bottleneck(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
     adapter: Adapter = None,
+    batch_rows: BatchRows = None,
+    resume: Resume = None,
 ) -> None:
     """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
     from cl33.record import INNER_CUTS
     from cl33.runtime.subject import Subject
 
-    subject = Subject.open(File.loose(ckpt), None, device, settings(trust_code, adapter))
-    subject = subject.on(_rows(subject, slice_file, text_file, wikitext))
+    chosen = settings(trust_code, adapter, batch_rows, resume)
+    subject = Subject.open(File.loose(ckpt), None, device, chosen)
+    subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
     subject.plan("ops_off", *(INNER_CUTS if grid else ()))
     native, off = subject.score(), subject.score("ops_off").perplexity
     ratio, bypass = off / native.perplexity, subject.bypass()
@@ -98,11 +129,11 @@ def bottleneck(
             lines.append(f"{cut:<20}unmeasured: {error}")
     results = {"tokens": native.tokens, "native_ppl": native.perplexity, "ops_off_ppl": off}
     results |= {"ratio": ratio, "bypass": bypass}
-    show(results | ({"grid": ratios} if grid else {}) | _about(subject), as_json, lines)
+    show(results | ({"grid": ratios} if grid else {}) | _provenance(subject), as_json, lines)
 
 
 def perplexity(
-    model: Annotated[str, typer.Option(help="A name on the Hub, or a checkpoint file.")],
+    model: Annotated[str, typer.Option(help="A name on the Hub, its folder, or a checkpoint.")],
     slice_file: SliceFile = None,
     text_file: TextFile = None,
     wikitext: WikiText = None,
@@ -110,25 +141,29 @@ def perplexity(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
     adapter: Adapter = None,
+    batch_rows: BatchRows = None,
+    resume: Resume = None,
 ) -> None:
     """Score any causal LM through the code that scores the claims. By default on WikiText."""
     from cl33.runtime.subject import Subject
 
     is_file = Path(model).is_file() or model.endswith((".pt", ".pth"))
     source = File.loose(Path(model)) if is_file else model
-    subject = Subject.open(source, None, device, settings(trust_code, adapter))
-    subject = subject.on(_rows(subject, slice_file, text_file, wikitext))
+    subject = Subject.open(source, None, device, settings(trust_code, adapter, batch_rows, resume))
+    subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
     score = subject.score()
-    bits_per_byte = None
-    with suppress(Unsupported):
+    try:
         bits_per_byte = subject.bits_per_byte()
+        per_byte = f"{bits_per_byte:.4f}"
+    except Unsupported as error:
+        bits_per_byte, per_byte = None, f"unknown: {error}"
     lines = [
         _title(subject, score.tokens, "tokens"),
         f"perplexity     {score.perplexity:,.3f}",
-        f"bits per byte  {f'{bits_per_byte:.4f}' if bits_per_byte else 'unknown: no tokenizer'}",
+        f"bits per byte  {per_byte}",
     ]
     results = {"tokens": score.tokens, "ppl": score.perplexity, "bits_per_byte": bits_per_byte}
-    show(results | _about(subject), as_json, lines)
+    show(results | _provenance(subject), as_json, lines)
 
 
 def readout(
@@ -140,11 +175,14 @@ def readout(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
     adapter: Adapter = None,
+    batch_rows: BatchRows = None,
+    resume: Resume = None,
 ) -> None:
     """Claim 2: read the tokens back from the operator record."""
     from cl33.bundle.text import typed_slice
     from cl33.cli.passage import side_by_side
     from cl33.runtime.subject import Subject
+    from cl33.runtime.vocabulary import tokenizer_for
 
     if (text is None) == (heldout is None):
         raise AuditError("readout: give one of --text and --heldout")
@@ -152,20 +190,27 @@ def readout(
         raise AuditError(f"{probe}: name the probe's checkpoint with --ckpt")
     model = File.loose(ckpt := ckpt or paths.REFERENCE / "lm.pt")
     probe_file = File.loose(probe or probe_beside(ckpt))
-    subject = Subject.open(model, probe_file, device, settings(trust_code, adapter))
-    rows = _loose_slice(heldout) if heldout else typed_slice(text or "", subject.model.context)
+    subject = Subject.open(
+        model, probe_file, device, settings(trust_code, adapter, batch_rows, resume)
+    )
+    tokenizer = None if heldout else tokenizer_for(subject.passes, assume=True)
+    rows = (
+        _loose_slice(heldout)
+        if heldout
+        else typed_slice(text or "", subject.model.context, tokenizer)
+    )
     subject = subject.on(rows)
     decoding = subject.decode()
     per_source = {name: decoding.of_source(name).top1 for name in rows.source_names}
     results: dict[str, Any] = {"positions": decoding.positions, "top1": decoding.top1}
     results |= {"top5": decoding.top5, "ce_bits": decoding.ce_bits, "per_source": per_source}
     lines = [f"{name:<20}top-1 {rate:.3f}" for name, rate in per_source.items()]
-    if heldout is None:
+    if tokenizer:
         lines, results["tokens"] = side_by_side(
-            rows.ids[0].tolist(), decoding.predictions[0].tolist()
+            rows.ids[0].tolist(), decoding.predictions[0].tolist(), tokenizer
         )
     lines += [
         _title(subject, decoding.positions, "positions"),
         f"top-1 {decoding.top1:.4f}, top-5 {decoding.top5:.4f}, {decoding.ce_bits:.3f} bits",
     ]
-    show(results | _about(subject), as_json, lines)
+    show(results | _provenance(subject), as_json, lines)

@@ -1,23 +1,24 @@
-"""A text beside its decoding, with the misses marked."""
+"""Shows a text beside the probe's decoding of it, with the misses marked."""
 
 from rich.cells import cell_len, set_cell_size
+from tokenizers import Tokenizer
 
-from cl33.bundle.tokenizer import load_tokenizer, spell
+from cl33.bundle.tokenizer import spell
 from cl33.report.notation import visible
 
 COLUMN = 38
 
 
 def side_by_side(
-    ids: list[int], predictions: list[int]
+    ids: list[int], predictions: list[int], tokenizer: Tokenizer
 ) -> tuple[list[str], list[dict[str, object]]]:
-    """Lines for a terminal, and the tokens for JSON. A miss stands in [brackets] on both sides."""
+    """Returns lines for a terminal, where a miss stands in [brackets], and the tokens for JSON."""
     tokens: list[dict[str, object]] = [
-        {"text": spell(token), "decoded": spell(guess), "hit": token == guess}
+        {"text": spell(token, tokenizer), "decoded": spell(guess, tokenizer), "hit": token == guess}
         for token, guess in zip(ids, predictions, strict=True)
     ]
     lines = [("text", "decoded from the operators"), ("", "")]
-    for text, decoded, hit in _pieces(ids, predictions):
+    for text, decoded, hit in _pieces(ids, predictions, tokenizer):
         left, right = (visible(side if hit else f"[{side}]") for side in (text, decoded))
         if max(cell_len(lines[-1][0] + left), cell_len(lines[-1][1] + right)) > COLUMN:
             lines.append(("", ""))
@@ -26,15 +27,24 @@ def side_by_side(
     return [f"{set_cell_size(left, width)} | {right}" for left, right in lines], tokens
 
 
-def _pieces(ids: list[int], predictions: list[int]) -> list[tuple[str, str, bool]]:
-    """A token at a time, but the tokens of one split character stay together."""
-    decode = load_tokenizer().decode
+def _pieces(
+    ids: list[int], predictions: list[int], tokenizer: Tokenizer
+) -> list[tuple[str, str, bool]]:
+    """Makes one piece of each token, but keeps the tokens of a split character together."""
+    # Decoding after a word keeps the space that some decoders strip from the start of a text.
+    word = tokenizer.encode("a", add_special_tokens=False).ids
+
+    def decode(tokens: list[int]) -> str:
+        return tokenizer.decode(word + tokens, skip_special_tokens=False).removeprefix(
+            tokenizer.decode(word)
+        )
+
     pieces, start = [], 0
     for end in range(1, len(ids) + 1):
         tokens, guesses = ids[start:end], predictions[start:end]
         text = decode(tokens)
         if not text.endswith("\ufffd") or len(tokens) == 4 or end == len(ids):
-            hit = tokens == guesses
-            pieces.append((text, text if hit else "".join(map(spell, guesses)), hit))
+            guessed = "".join(decode([guess]) or spell(guess, tokenizer) for guess in guesses)
+            pieces.append((text, text if tokens == guesses else guessed, tokens == guesses))
             start = end
     return pieces

@@ -1,16 +1,26 @@
 """A plain causal LM from `transformers`, behind the protocol of an operator model.
 
-Its last hidden state stands in for Bs, and Bq and Bk are empty. The cuts and the scorer that judge
-operator models then apply to it unchanged.
+The input of its output layer stands in for Bs, and Bq and Bk are empty. The cuts and the scorer
+that judge operator models then apply to it unchanged.
 """
 
+from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cl33.errors import Unsupported
+from cl33.errors import AuditError, Unsupported, first_line
 from cl33.record import Edit, Record
+
+# Architectures give the longest input under one of these names.
+CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+DEFAULT_CONTEXT = 1024
+
+
+class _ReachedHead(Exception):
+    """Ends a pass before the output layer, whose logits `emit` does not need."""
 
 
 def _as_record(hidden: Tensor) -> Record:
@@ -18,15 +28,26 @@ def _as_record(hidden: Tensor) -> Record:
     return Record(state, state[..., :0], state[..., :0])
 
 
+def _position_limit(network: Any) -> int | None:
+    """Returns the most tokens that one pass takes, or None if the config sets no limit."""
+    config = network.config.get_text_config()
+    limits = (getattr(config, key, None) for key in CONTEXT_KEYS)
+    limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    # RoBERTa and its kin number their positions from just after the padding id.
+    table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return limit - padding - 1 if limit and padding is not None else limit
+
+
 class PlainLM(nn.Module):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
         self.vocab_size: int = network.get_output_embeddings().weight.shape[0]
-        config = network.config.get_text_config()
-        self.context: int = getattr(config, "max_position_embeddings", None) or 1024
-        ends = getattr(config, "eos_token_id", None)
-        self.end_of_text: int | None = ends[0] if isinstance(ends, list) else ends
+        self.position_limit = _position_limit(network)
+        self.context: int = self.position_limit or DEFAULT_CONTEXT
+        ends = getattr(network.config.get_text_config(), "eos_token_id", None)
+        self.end_of_text: int | None = next(iter(ends), None) if isinstance(ends, list) else ends
 
     @property
     def embedding(self) -> Tensor:
@@ -48,11 +69,33 @@ class PlainLM(nn.Module):
             return edit(_as_record(inputs[0])).Bs[:, :, 0] if edit else None
 
         with self.network.get_output_embeddings().register_forward_pre_hook(replace):
-            logits: Tensor = self.network(input_ids=ids, use_cache=False).logits
-        return logits
+            return self._logits(ids)
 
     def emit(self, ids: Tensor) -> Record:
-        return _as_record(self.network.base_model(input_ids=ids, use_cache=False)[0])
+        """Some heads, such as RoBERTa's, transform the last hidden state before that layer."""
+        reached: list[Tensor] = []
+
+        def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
+            reached.append(inputs[0])
+            raise _ReachedHead
+
+        layer = self.network.get_output_embeddings()
+        with layer.register_forward_pre_hook(stop), suppress(_ReachedHead):
+            self._logits(ids)
+        if not reached or reached[0].shape[:-1] != ids.shape:
+            name = type(self.network).__name__
+            raise Unsupported(f"{name}: its output layer does not take one vector for each token")
+        return _as_record(reached[0])
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        try:
+            logits: Tensor = self.network(input_ids=ids, use_cache=False).logits
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
+            cause = f"fails on rows of {ids.shape[1]:,} ids: {first_line(error)}"
+            raise AuditError(f"{type(self.network).__name__}: {cause}") from error
+        return logits
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
         if cut:
@@ -60,7 +103,7 @@ class PlainLM(nn.Module):
         return record.Bs[:, :, 0]
 
     def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        bias = self.network.get_output_embeddings().bias
+        bias = getattr(self.network.get_output_embeddings(), "bias", None)
         weight = self.head_weight[vocabulary]
         return F.linear(features, weight, None if bias is None else bias[vocabulary])
 

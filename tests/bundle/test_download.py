@@ -5,11 +5,12 @@ import hashlib
 import threading
 import time
 
-import datasets
 import numpy as np
+import pyarrow
 import pytest
 import tomlkit
 from huggingface_hub import constants, file_download
+from pyarrow import parquet
 
 from cl33 import paths
 from cl33.api import AuditError
@@ -143,8 +144,12 @@ def test_wikitext_is_the_same_from_the_hub_and_from_a_raw_file(tokenizer, server
         sha256=digest,
         window=8,
     )
-    datasets.Dataset.from_dict({"text": rows}).to_parquet(tmp_path / "t.parquet")
-    server.files["t.parquet"] = (tmp_path / "t.parquet").read_bytes()
+    parquet.write_table(pyarrow.table({"text": rows}), copy := tmp_path / "t [1].parquet")
+    server.files["t.parquet"] = copy.read_bytes()
+    assert wikitext_slice(dataset, copy).sha256 == wikitext_slice(dataset).sha256
+    copy.write_bytes(copy.read_bytes()[:-9])
+    with pytest.raises(AuditError, match="cut off"):
+        wikitext_slice(dataset, copy)
     raw = tmp_path / "wiki.test.raw"
     raw.write_text("".join(row or " \n" for row in rows), "utf-8-sig", newline="\r\n")
     assert wikitext_slice(dataset).ids[0].tolist() == ids[:9]

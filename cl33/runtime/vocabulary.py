@@ -1,0 +1,98 @@
+"""Finds out which tokenizer a model uses. The size of its vocabulary can only rule one out.
+
+Many tokenizers have about as many tokens as GPT-2's, so something has to name the tokenizer: a
+Hub model's own files, a tokenizer.json beside a checkpoint, or the checkpoint's origin.
+"""
+
+from pathlib import PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from cl33.bundle.byte_counts import bytes_spelt
+from cl33.bundle.checkpoints import ARCHITECTURE
+from cl33.bundle.ledger import published_release
+from cl33.bundle.slices import Slice
+from cl33.bundle.tokenizer import (
+    TOKENIZER,
+    TOKENIZER_FILE,
+    VOCABULARY,
+    is_gpt2,
+    is_gpt2_sized,
+    load_tokenizer,
+    read_tokenizer,
+    tokenizer_of,
+)
+from cl33.errors import AuditError, Unsupported
+from cl33.runtime.passes import Passes
+from cl33.runtime.weights import Weights
+
+CURE = f"put its {TOKENIZER_FILE} beside it"
+# A checkpoint may name its tokenizer under one of these keys, in its config or next to it.
+NAMING_KEYS = ("tokenizer", "tokenizer_name")
+
+
+def own_tokenizer(weights: Weights) -> Tokenizer | None:
+    """Returns the tokenizer that comes with the model's files, if one does."""
+    source = weights.source
+    if isinstance(source, str):
+        return weights.once("tokenizer", lambda: tokenizer_of(source))
+    name, tree = PurePosixPath(source.name).with_name(TOKENIZER_FILE).as_posix(), source.tree
+    if name not in tree.hashes and not (tree.folder and (tree.folder / name).is_file()):
+        return None
+    return weights.once("tokenizer", lambda: read_tokenizer(tree.verified(name)))
+
+
+def _named_tokenizer(weights: Weights) -> str | None:
+    checkpoint = weights.checkpoint
+    fields = checkpoint.metadata | checkpoint.config
+    for key in NAMING_KEYS:
+        if isinstance(name := fields.get(key), str):
+            return TOKENIZER if name in ("gpt2", TOKENIZER) else name
+    # Only `cl33 train` records its training tokens, and the release's card names GPT-2's.
+    trained_here = ARCHITECTURE in checkpoint.config and "tokens" in checkpoint.metadata
+    released = PurePosixPath(checkpoint.name).name in published_release().files
+    return TOKENIZER if trained_here or released else None
+
+
+def require_gpt2(passes: Passes, assume: bool = False) -> None:
+    """Raises `Unsupported` unless the model's ids are GPT-2's. It downloads no tokenizer.
+
+    With `assume`, a checkpoint that names no tokenizer passes if GPT-2's fits, and a note says so.
+    """
+    weights = passes.weights
+    if (own := own_tokenizer(weights)) is not None:
+        if not weights.once("has GPT-2's tokens", lambda: is_gpt2(own)):
+            raise Unsupported(f"{weights.name}: the vocabulary is not GPT-2's")
+        return
+    named, size = _named_tokenizer(weights), weights.binding.model.vocab_size
+    fits = size >= VOCABULARY if named else is_gpt2_sized(size)
+    if not fits or named not in (TOKENIZER, None):
+        what = f"{size:,} tokens" + (f" of {named}" if named not in (TOKENIZER, None) else "")
+        raise Unsupported(f"{weights.name}: the vocabulary is not GPT-2's ({what}); {CURE}")
+    if not named and not assume:
+        raise Unsupported(f"{weights.name}: nothing names its tokenizer; {CURE}")
+    if not named:
+        note = f"{weights.name}: nothing names its tokenizer, so GPT-2's is assumed; if not, {CURE}"
+        passes.notes[note] = None
+
+
+def tokenizer_for(passes: Passes, assume: bool = False) -> Tokenizer:
+    """Returns the model's tokenizer, or raises `Unsupported`. `assume` is as in `require_gpt2`."""
+    if (own := own_tokenizer(passes.weights)) is not None:
+        return own
+    require_gpt2(passes, assume)
+    return load_tokenizer()
+
+
+def scored_bytes(passes: Passes, rows: Slice) -> NDArray[np.int64]:
+    """Returns the bytes of text in each row after its first id, or raises `Unsupported`."""
+    try:
+        sizes = rows.text_bytes
+        sizes = bytes_spelt(rows.ids[:, 1:], tokenizer_for(passes)) if sizes is None else sizes
+    except AuditError as error:
+        raise Unsupported(str(error)) from error
+    if not sizes.sum():
+        raise Unsupported(f"{rows.name}: its scored tokens stand for no text")
+    return sizes
