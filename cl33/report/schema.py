@@ -18,14 +18,19 @@ Verdict = Literal[
     "pass", "fail", "error", "inconclusive", "not-replicated", "reported", "unmeasured"
 ]
 Kind = Literal["integrity", "measurement", "control", "experiment", "witness", "arithmetic"]
+ClaimVerdict = Literal[
+    "holds", "partly holds", "does not hold", "not settled", "reported", "unmeasured"
+]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
-# The kinds whose figures come from our passes through a model.
+# The kinds whose figures come from our own passes through a model.
 MEASURING: tuple[Kind, ...] = ("measurement", "control", "experiment")
 
 
 class Row(BaseModel):
+    """One result: a ledger entry, measured on one device."""
+
     id: str = Field(description="The ledger entry's key, then the device.")
     claim: str
     verdict: Verdict
@@ -36,13 +41,13 @@ class Row(BaseModel):
     )
     high: Finite | None = None
     interval: tuple[Finite, Finite] | None = Field(
-        default=None, description="95 %, over the slice's rows."
+        default=None, description="The 95 % interval over the slice's rows."
     )
     ties: tuple[Finite, Finite] | None = Field(
-        default=None, description="What near-ties could make it."
+        default=None, description="The range that near-ties or rounded terms allow the figure."
     )
     curve: list[tuple[int, Finite]] | None = Field(
-        default=None, description="The figure by length."
+        default=None, description="The figure at each sequence length."
     )
     unit: str = "number"
     drift: Finite = Field(default=0, description="How far it may move before --baseline objects.")
@@ -66,6 +71,8 @@ class Row(BaseModel):
 
 
 class BundleFacts(BaseModel):
+    """Which files were audited, and by which ledger."""
+
     name: str
     ledger: str = Field("unnamed", description="Reports of one ledger name can be compared.")
     ledger_sha256: str = ""
@@ -78,6 +85,8 @@ class BundleFacts(BaseModel):
 
 
 class SliceFacts(BaseModel):
+    """The shape and hash of the token ids that were scored."""
+
     rows: int
     length: int
     sha256: str = Field(description="Of the ids, as little-endian int32.")
@@ -94,14 +103,42 @@ class Passage(BaseModel):
 
 
 class CoverageEntry(BaseModel):
+    """A claim of the paper that no released file can settle."""
+
     id: str
     claim: str
     reason: str
     needs: str = ""
 
 
+class Omitted(BaseModel):
+    """A ledger entry that bears on a claim's verdict, and that the run's selection left out."""
+
+    key: str
+    claim: str
+    part: str = ""
+    core: bool = False
+
+
+class ClaimSummary(BaseModel):
+    """One claim's verdict, derived from its results by the rule in docs/ci.md."""
+
+    claim: str = Field(description='"Claim 1", "Claim 2", "§3.2" and so on.')
+    statement: str
+    verdict: ClaimVerdict
+    rows: list[str] = Field(description="The ids of the results behind the verdict.")
+    caveats: list[str] = Field(
+        default=[], description="Why it is not settled, or what limits the verdict."
+    )
+
+
 class Report(BaseModel):
+    """The receipt of one run."""
+
     format: Literal[1] = 1
+    summary: list[ClaimSummary] = Field(
+        default=[], description="Derived from the rest whenever the report is written or rendered."
+    )
     bundle: BundleFacts
     rows: list[Row]
     coverage: list[CoverageEntry] = []
@@ -109,13 +146,14 @@ class Report(BaseModel):
         default=None, description="Recorded small-scale results of ours. Not measured in this run."
     )
     resumed: dict[str, list[int]] = Field(
-        default={}, description="Each pass's rows that --resume gave."
+        default={}, description="For each pass, the rows that --resume supplied."
     )
-    problems: list[str] = Field(default=[], description="What makes the run fail, beyond its rows.")
+    problems: list[str] = Field(default=[], description="Other causes that fail the run.")
     notes: list[str] = []
     left_out: list[str] = Field(
-        default=[], description="Rows not selected, or skipped for lack of a GPU."
+        default=[], description="Results not selected, or skipped for lack of a GPU."
     )
+    omitted: list[Omitted] = []
     bindings: dict[str, list[str]] = {}
     slices: dict[str, SliceFacts] = {}
     protocol: dict[str, Any] = {}
