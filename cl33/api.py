@@ -1,23 +1,44 @@
-"""The Python API: what the commands do, and what a claim's test needs. See docs/own-model.md."""
+"""The Python API: what the commands do, and what a claim's test needs. See docs/own-model.md.
 
+Names are imported when they are first used, so that listing the claims does not load torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from cl33.audit.verdicts import Expected
 from cl33.bundle.release import REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import Difference, Tree
+from cl33.catalogue import CLAIM_1, CLAIM_2, CUT_NAMED_BY_ENTRY, GRID, Claim, claim
 from cl33.errors import AuditError, Unsupported
-from cl33.freezing.freeze import freeze
-from cl33.measure.decoding import Decoding
 from cl33.measure.figure import Figure
-from cl33.record import Record
 from cl33.runtime.bundle import Bundle
-from cl33.runtime.subject import Subject
+
+if TYPE_CHECKING:
+    from cl33 import harness
+    from cl33.bundle import peer as peers
+    from cl33.freezing.freeze import freeze
+    from cl33.measure import inversion, rounding, yardsticks
+    from cl33.measure.decoding import Decoding
+    from cl33.record import Record
+    from cl33.runtime import experiments, sizes
+    from cl33.runtime.second_witness import Witness
+    from cl33.runtime.subject import Subject
+    from cl33.train import probe_refit
 
 __all__ = [
+    "CLAIM_1",
+    "CLAIM_2",
+    "CUT_NAMED_BY_ENTRY",
+    "GRID",
     "AuditError",
     "Bundle",
+    "Claim",
     "Decoding",
     "Expected",
     "Figure",
@@ -26,10 +47,63 @@ __all__ = [
     "Slice",
     "Subject",
     "Unsupported",
+    "Witness",
+    "claim",
+    "experiments",
     "freeze",
+    "harness",
+    "inversion",
     "open_bundle",
+    "peers",
+    "probe_refit",
+    "rounding",
+    "sizes",
     "verify",
+    "yardsticks",
 ]
+
+_HOMES = {
+    "Decoding": "cl33.measure.decoding",
+    "Record": "cl33.record",
+    "Subject": "cl33.runtime.subject",
+    "Witness": "cl33.runtime.second_witness",
+    "freeze": "cl33.freezing.freeze",
+}
+# The modules that compute the built-in claims' figures.
+_MODULES = {
+    "experiments": "cl33.runtime.experiments",
+    "harness": "cl33.harness",
+    "inversion": "cl33.measure.inversion",
+    "peers": "cl33.bundle.peer",
+    "probe_refit": "cl33.train.probe_refit",
+    "rounding": "cl33.measure.rounding",
+    "sizes": "cl33.runtime.sizes",
+    "yardsticks": "cl33.measure.yardsticks",
+}
+
+
+class _LazyModule:
+    """Imports its module when a public name is read. pytest's search for fixtures does not."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(import_module(self._path), name)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return _LazyModule(_MODULES[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def open_bundle(
@@ -45,5 +119,5 @@ def open_bundle(
 
 
 def verify(folder: str | Path) -> list[Difference]:
-    """Every difference between a folder and its manifest, by kind. Empty if it is intact."""
+    """Returns every difference between a folder and its manifest. An intact one has none."""
     return Tree.of_folder(Path(folder)).differences()

@@ -17,8 +17,12 @@ class Unsupported(AuditError):
     """This model or this run cannot do an optional thing, such as an inner cut."""
 
 
+class UnmetAssumption(AuditError):
+    """The model's output is not a function of one row's ids, so no figure of it can be judged."""
+
+
 def first_line(error: BaseException) -> str:
-    """A library's exception, short enough to follow a file name."""
+    """Returns a library's exception in a form that is short enough to follow a file name."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -53,6 +53,7 @@ MOVED = {
     "cl33.bundle.weights": "cl33.runtime.weights",
     "cl33.bundle.witnesses": "cl33.runtime.second_witness",
     "cl33.measure.baselines": "cl33.measure.yardsticks",
+    "cl33.measure.cuts": "cl33.measure.edits",
     "cl33.measure.summary": "cl33.measure.method",
     "cl33.train.comparison": "cl33.train.training_controls",
     "cl33.train.control": "cl33.train.probe_refit",

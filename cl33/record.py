@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cl33.cuts import INNER_CUTS as INNER_CUTS
+
 
 class Record(NamedTuple):
     """Three streams of so(3,3) coefficients, each (rows, time, blocks, 15)."""
@@ -15,17 +17,15 @@ class Record(NamedTuple):
     Bk: Tensor
 
     def captured(self) -> Tensor:
-        """What a probe reads: [Bs|Bq|Bk] rounded to float16, as fp32 (rows, time, width)."""
+        """Returns what a probe reads: [Bs|Bq|Bk] rounded to float16, (rows, time, width)."""
         return torch.cat([stream.flatten(2) for stream in self], dim=-1).half().float()
 
 
 Edit = Callable[[Record], Record]
 
-# Cuts inside the readout. Each leaves the tower's direct view of Bs intact.
-INNER_CUTS = ("scan_pinned", "scan_shuffled", "eta_off")
 SHUFFLE_SEED = 0
 
 
 def shuffled_order(length: int) -> Tensor:
-    """The order in which `scan_shuffled` hands out rotors. The same for every row."""
+    """Returns the order in which `scan_shuffled` applies the rotors. Every row gets the same."""
     return torch.randperm(length, generator=torch.Generator().manual_seed(SHUFFLE_SEED))

@@ -1,40 +1,74 @@
-"""What Claim 1's ratio should be read against. Zero is a value that the model never saw."""
+"""Controls for Claim 1: what the ratio in the model card's table should be read against.
 
-from collections.abc import Callable
+The model card makes none of these claims. Zero is a value that the model never saw in training, so
+we also measure gentler damage, simple guesses, and a model that has no operators.
+"""
 
-from pytest import mark
+from __future__ import annotations
 
-from cl33.api import Expected, Figure, Slice, Subject, Unsupported
-from cl33.measure.yardsticks import unigram_perplexity
+from typing import TYPE_CHECKING
+
+from cl33.api import CLAIM_1, CUT_NAMED_BY_ENTRY, Figure, Unsupported, claim, yardsticks
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from cl33.api import Expected, Slice, Subject
 
 PLAIN_TRANSFORMER = "distilbert/distilgpt2"
 
 
-@mark.claim("control.cut", cuts=["native", "of"], optional=True)
+@claim(
+    "control.cut",
+    CLAIM_1,
+    "perplexity ratio",
+    kind="control",
+    cuts=["native", CUT_NAMED_BY_ENTRY],
+    optional=True,
+)
 def test_perplexity_over_native_with_another_damage(subject: Subject, expected: Expected) -> None:
+    """Other damage to the record shows how much of the ratio is owed to the zero itself."""
     expected.check(subject.ratio(expected.of))
 
 
-@mark.claim("control.zero_jump", cuts=["ops_off", "of"])
+@claim(
+    "control.zero_jump",
+    CLAIM_1,
+    "exact zero against almost zero",
+    kind="control",
+    cuts=["ops_off", CUT_NAMED_BY_ENTRY],
+)
 def test_exact_zero_against_almost_zero(subject: Subject, expected: Expected) -> None:
+    """Operators at exactly zero should be about as bad as operators close to zero."""
     expected.check(subject.score("ops_off").perplexity / subject.score(expected.of).perplexity)
 
 
-@mark.claim("control.unigram")
+@claim("control.unigram", CLAIM_1, "perplexity of token counts alone", kind="control")
 def test_perplexity_of_token_frequencies_alone(rows: Slice, expected: Expected) -> None:
-    expected.check(unigram_perplexity(rows.ids))
+    """Token frequencies alone give the perplexity of a model that ignores all context."""
+    expected.check(yardsticks.unigram_perplexity(rows.ids))
 
 
-@mark.claim("control.uniform")
+@claim("control.uniform", CLAIM_1, "perplexity of a blind guess", kind="control")
 def test_perplexity_of_a_uniform_guess(subject: Subject, expected: Expected) -> None:
+    """A blind guess has the size of the vocabulary as its perplexity."""
     expected.check(Figure(subject.model.vocab_size, "perplexity"))
 
 
-@mark.claim("control.plain_transformer", optional=True)
-@mark.usefixtures("slow_control")
+@claim(
+    "control.plain_transformer",
+    CLAIM_1,
+    "distilgpt2's ratio, last state",
+    kind="control",
+    optional=True,
+)
 def test_a_model_without_operators_with_its_last_state_damaged(
-    subject: Subject, hub_subject: Callable[[str, str], Subject], expected: Expected
+    slow_control: None,
+    subject: Subject,
+    hub_subject: Callable[[str, str], Subject],
+    expected: Expected,
 ) -> None:
+    """A plain transformer with its last hidden state damaged shows what any model would lose."""
     plain = hub_subject(PLAIN_TRANSFORMER, str(subject.device)).on(subject.slice)
     if subject.slice.ids.max() >= plain.model.vocab_size:
         raise Unsupported(f"the slice has ids that {PLAIN_TRANSFORMER} does not")

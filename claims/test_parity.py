@@ -1,17 +1,24 @@
-"""Table 1b, bits per byte against a peer. The card names no text, so the protocol is ours."""
+"""Table 1b: the model compresses text about as well as a plain transformer.
 
-from pytest import mark
+The model card's coverage table puts its bits per byte on a par with a Pythia-160m that saw as many
+tokens. It gives no figure and names no text, so the protocol is ours.
+"""
 
-from cl33.api import Expected, Subject
-from cl33.bundle.peer import matching_caution
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from cl33.api import claim, harness, peers
+
+if TYPE_CHECKING:
+    from cl33.api import Expected, Subject
 
 
 # `peer` comes first, so that nothing is loaded unless the claim was asked for.
-@mark.claim("parity.bits_per_byte", optional=True)
+@claim("parity.bits_per_byte", "Table 1b", "bits per byte", kind="experiment", optional=True)
 def test_bits_per_byte_beside_a_peer(peer: Subject, subject: Subject, expected: Expected) -> None:
-    from cl33.harness import bits_per_byte
-
-    theirs = bits_per_byte(peer, subject)
-    ours = bits_per_byte(subject, subject)
+    """The model needs about as many bits per byte as a plain transformer on the same text."""
+    theirs = harness.bits_per_byte(peer, subject)
+    ours = harness.bits_per_byte(subject, subject)
     figures = {"model": ours, "peer": theirs, "excess": ours - theirs}
-    expected.check(expected.choose(figures), caution=matching_caution(peer.weights.name))
+    expected.check(expected.choose(figures), caution=peers.matching_caution(peer.weights.name))

@@ -1,16 +1,28 @@
-"""The second witness: what the release's own scripts print. These figures are the author's."""
+"""The second witness: what the release's own two scripts give on this machine.
 
-from pytest import mark
+The model card says that `repro_bottleneck.py` and `repro_reverse_readout.py` reproduce Claim 1 and
+Claim 2. The figures here are the author's, and are never counted as ours.
+"""
 
-from cl33.api import Expected
-from cl33.runtime.second_witness import Witness
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from cl33.api import claim
+
+if TYPE_CHECKING:
+    from cl33.api import Expected, Witness
+
+PART = "Scripts"
 
 
-@mark.claim("witness.printed", optional=True)
+@claim("witness.printed", PART, "the author's script prints", kind="witness", optional=True)
 def test_the_authors_script_prints_the_cards_figure(witness: Witness, expected: Expected) -> None:
+    """The author's own script gives the figure on the model card."""
     expected.check(witness.figure(expected.of))
 
 
-@mark.claim("witness.agrees", optional=True)
+@claim("witness.agrees", PART, "the author's script against us", kind="witness", optional=True)
 def test_the_authors_script_agrees_with_us(witness: Witness, expected: Expected) -> None:
+    """The author's own script gives the figures that we measure."""
     expected.check(witness.disagreement())

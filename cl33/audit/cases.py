@@ -1,95 +1,130 @@
-"""From a ledger and a manifest to the rows of a run. No weights are opened."""
+"""Turns a ledger and a manifest into the cases of a run. No weights are opened."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from cl33.bundle.ledger import Entry
 from cl33.bundle.manifest import MANIFEST
+from cl33.catalogue import MANIFEST_CLAIM, MEASURING, Claim, Kind, claim_or_default
 from cl33.errors import AuditError
-from cl33.report.schema import MEASURING, Kind, Row, Verdict
+from cl33.report.schema import Row, Verdict
 from cl33.runtime.bundle import Bundle
 
-_KINDS: dict[str, Kind] = {
-    "integrity": "integrity",
-    "control": "control",
-    "inversion": "experiment",
-    "tape": "experiment",
-    "parity": "experiment",
-    "witness": "witness",
-    "arithmetic": "arithmetic",
-}
-CORE_CLAIMS = ("bottleneck.", "transcript.")
+_SIGNS_IN_IDS = {"≥ ": "at_least_", "≤ ": "at_most_", "≈": "about_", "–": "_to_"}
+MAX_UNDERSCORES = 64
+_COPIED = ("claim", "checkpoint", "slice", "of", "basis", "source", "on_miss", "fail_below")
 
 
 @dataclass(frozen=True)
 class Case:
+    """One ledger entry on one device."""
+
     bundle: str
     key: str
     entry: Entry
     device: str
     core: bool = False
+    declared: Claim | None = None  # A user's claim is known only once its test is collected.
+    variant: str = ""  # The other parameters of a parametrised test.
+
+    @property
+    def claim(self) -> Claim:
+        return self.declared or claim_or_default(self.entry.claim)
 
     @property
     def kind(self) -> Kind:
-        return _KINDS.get(self.entry.claim.partition(".")[0], "measurement")
+        return self.claim.kind
+
+    @property
+    def on_device(self) -> bool:
+        """Whether it needs a model's arithmetic, and so is measured on each device."""
+        return bool(self.entry.checkpoint) and self.kind in MEASURING
 
     @property
     def row_id(self) -> str:
-        return f"{self.key}-{self.device}"
+        variant = f"[{self.variant}]" if self.variant else ""
+        return f"{self.key}{variant}-{self.device}"
+
+    @property
+    def overruling_limit(self) -> float | None:
+        """Our limit, where the ledger's range would accept more than that."""
+        limit, bounds = self.claim.limit_for(self.entry.of), self.entry.bounds
+        if limit is None or bounds is None:
+            return None
+        # A limit of zero is on a count, so a printed "0" that spans up to 0.5 accepts no more.
+        return limit if (bounds[1] >= 1 if limit == 0 else bounds[1] > limit) else None
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        limit = self.overruling_limit
+        return self.entry.bounds if limit is None else (-math.inf, limit)
 
     @property
     def expected(self) -> str:
+        limit = self.overruling_limit
+        return self.stated if limit is None else f"≤ {limit:g}"
+
+    @property
+    def stated(self) -> str:
+        """The range as the ledger gives it."""
         entry = self.entry
         if entry.printed is not None:
             return entry.printed + (f" ±{entry.slack:.0%}" if entry.slack else "")
         if entry.between:
             return "{:g} to {:g}".format(*entry.between)
         if entry.at_least is not None:
-            return f"≥ {entry.at_least:g}" + ("×" if entry.claim == "bottleneck.floor" else "")
+            # Test ids hold this, and are made before a user's declaration is known.
+            return f"≥ {entry.at_least:g}{claim_or_default(entry.claim).sign}"
         return "" if entry.at_most is None else f"≤ {entry.at_most:g}"
 
     @property
     def test_id(self) -> str:
-        label = self.expected if self.entry.claim != "integrity.manifest" else ""
-        for sign, words in {
-            "≥ ": "at_least_",
-            "≤ ": "at_most_",
-            "≈": "about_",
-            "–": "_to_",
-        }.items():
+        label = "" if self.entry.claim == MANIFEST_CLAIM else self.stated
+        for sign, words in _SIGNS_IN_IDS.items():
             label = label.replace(sign, words)
         label = label.partition(" ±")[0].replace("×", "x").replace(",", "").replace("%", "pct")
         parts = (self.bundle, self.key, label, self.device)
         return "-".join(re.sub(r"[^A-Za-z0-9_.:-]", "_", part) for part in parts if part)
 
     def row(self, verdict: Verdict, **fields: object) -> Row:
-        entry = self.entry
-        copied = ("claim", "checkpoint", "slice", "of", "basis", "source", "on_miss", "fail_below")
+        """Returns this case's line of the report."""
+        claim = self.claim
         return Row.model_validate(
-            {name: getattr(entry, name) for name in copied}
+            {name: getattr(self.entry, name) for name in (*_COPIED, "caution_above")}
             | {"id": self.row_id, "verdict": verdict, "expected": self.expected}
-            | {"kind": self.kind, "device": self.device}
+            | {"kind": claim.kind, "part": claim.part, "statement": claim.statement}
+            | {"device": self.device, "core": self.core}
+            | {"overruled": "" if self.overruling_limit is None else self.stated}
             | fields
         )
 
 
-def make_cases(bundle: Bundle, devices: list[str]) -> list[Case]:
-    """What needs a model's arithmetic is a row for each device; the rest is one row."""
-    ledger = bundle.ledger
-    entries = {**_manifest_entries(bundle), **ledger.rows}
-    core = {key for key, entry in ledger.rows.items() if _is_core_claim(bundle, entry)}
+def make_cases(
+    bundle: Bundle, devices: list[str], declared: dict[str, Claim] | None = None
+) -> list[Case]:
+    """`declared` holds the claims of a user's own tests, once they have been collected."""
+    entries = {**_manifest_entries(bundle), **bundle.ledger.rows}
+    cases = [
+        Case(bundle.name, key, entry, "cpu", declared=(declared or {}).get(entry.claim))
+        for key, entry in entries.items()
+    ]
+    core = {case.key for case in cases if _is_core(bundle, case)}
     needed = {MANIFEST, *(name for name in bundle.tree.hashes if name.endswith(".py"))}
-    needed = needed.union(*(_files(bundle, ledger.rows[key]) for key in core))
-    cases = []
-    for key, entry in entries.items():
-        case = Case(bundle.name, key, entry, "cpu")
-        is_core = key in core or (case.kind == "integrity" and _files(bundle, entry) <= needed)
-        on_device = entry.checkpoint and case.kind in MEASURING
-        cases += [
-            Case(bundle.name, key, entry, device, is_core)
-            for device in (devices if on_device else ["cpu"])
+    needed = needed.union(*(_files(bundle, entries[key]) for key in core))
+    core |= {
+        case.key
+        for case in cases
+        if case.kind == "integrity" and _files(bundle, case.entry) <= needed
+    }
+    return _with_distinct_ids(
+        [
+            replace(case, device=device, core=case.key in core)
+            for case in cases
+            for device in (devices if case.on_device else ["cpu"])
         ]
-    return _with_distinct_ids(cases)
+    )
 
 
 def _manifest_entries(bundle: Bundle) -> dict[str, Entry]:
@@ -99,20 +134,20 @@ def _manifest_entries(bundle: Bundle) -> dict[str, Entry]:
     if clashes := names.keys() & bundle.ledger.rows.keys():
         raise AuditError(f"{bundle.ledger_path}: rows.{min(clashes)}: this key is the manifest's")
     return {
-        key: Entry(claim="integrity.manifest", of=name, at_most=0.0, source=MANIFEST)
+        key: Entry(claim=MANIFEST_CLAIM, of=name, at_most=0.0, source=MANIFEST)
         for key, name in names.items()
     }
 
 
-def _is_core_claim(bundle: Bundle, entry: Entry) -> bool:
-    ledger = bundle.ledger
-    if not (entry.claim.startswith(CORE_CLAIMS) and entry.checkpoint and entry.slice):
+def _is_core(bundle: Bundle, case: Case) -> bool:
+    ledger, entry = bundle.ledger, case.entry
+    if not (case.claim.core and entry.checkpoint and entry.slice):
         return False
     return ledger.checkpoints[entry.checkpoint].core and ledger.slices[entry.slice].file is not None
 
 
 def _files(bundle: Bundle, entry: Entry) -> set[str]:
-    if entry.claim == "integrity.manifest":
+    if entry.claim == MANIFEST_CLAIM:
         return {entry.of} if entry.of else set()
     names: list[str | None] = []
     if entry.checkpoint:
@@ -124,12 +159,15 @@ def _files(bundle: Bundle, entry: Entry) -> set[str]:
 
 
 def _with_distinct_ids(cases: list[Case]) -> list[Case]:
-    """Test ids are ASCII, so two keys in another script can come out alike."""
-    taken: set[str] = set()
+    """Test ids are ASCII, so keys in another script can come out alike.
+
+    The first repeats get underscores after the bundle's name, and later ones a number.
+    """
+    repeats: Counter[str] = Counter()
     distinct = []
     for case in cases:
-        while case.test_id in taken:
-            case = Case(f"{case.bundle}_", case.key, case.entry, case.device, case.core)
-        taken.add(case.test_id)
-        distinct.append(case)
+        count = repeats[test_id := case.test_id]
+        repeats[test_id] += 1
+        suffix = "_" * count if count <= MAX_UNDERSCORES else f"_{count}"
+        distinct.append(replace(case, bundle=case.bundle + suffix))
     return distinct

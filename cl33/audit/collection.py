@@ -1,62 +1,86 @@
-"""Makes one test item for each ledger entry and device, and orders them by what they load."""
+"""Makes one test item for each ledger entry and device, and puts the headline claims first."""
 
 import inspect
-import re
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from cl33 import paths
 from cl33.audit.cases import Case
-from cl33.audit.state import STATE
+from cl33.audit.state import STATE, PassKey
+from cl33.catalogue import (
+    CUT_NAMED_BY_ENTRY,
+    HEADLINE_PARTS,
+    Claim,
+    claim_named,
+    claim_or_default,
+    declared_by,
+    statement_of,
+)
 
-# Files are judged first, so that a damaged one is named before anything needs it.
-_FIRST = ("integrity.manifest",)
 
-
-def claim_mark(holder: Any) -> pytest.Mark | None:
-    marks = getattr(holder, "pytestmark", []) if inspect.isfunction(holder) else []
-    return next((mark for mark in marks if mark.name == "claim"), None)
+def claim_of(test: Any) -> Claim | None:
+    """Returns what `@claim` declares on a test, or what a bare `@mark.claim("name")` implies."""
+    if declared := declared_by(test):
+        return declared
+    marks = getattr(test, "pytestmark", []) if inspect.isfunction(test) else []
+    if not (mark := next((mark for mark in marks if mark.name == "claim"), None)):
+        return None
+    implied = claim_or_default(mark.args[0])
+    return replace(
+        implied,
+        statement=statement_of(test) or implied.statement,
+        cuts=tuple(mark.kwargs.get("cuts", ())),
+        optional=bool(mark.kwargs.get("optional")),
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[Any] | None:
     """A claim that the ledger does not make is no item at all."""
-    if not (mark := claim_mark(obj)):
+    if not (claim := claim_of(obj)):
         return None
     state = collector.config.stash[STATE]
-    state.claims_seen.add(mark.args[0])
-    return None if any(case.entry.claim == mark.args[0] for case in state.cases) else []
+    state.declare(claim)
+    return None if state.cases_of(claim.name) else []
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if not (mark := claim_mark(metafunc.function)):
+    if not (claim := claim_of(metafunc.function)):
         return
     if "claim_case" not in metafunc.fixturenames:
-        metafunc.fixturenames.append("claim_case")  # so that a test which checks nothing can fail
-    cases = [
-        case for case in metafunc.config.stash[STATE].cases if case.entry.claim == mark.args[0]
-    ]
+        metafunc.fixturenames.append("claim_case")  # A test that checks nothing must still fail.
+    cases = metafunc.config.stash[STATE].cases_of(claim.name)
     metafunc.parametrize("claim_case", [_parameter(case) for case in cases], indirect=True)
 
 
 def _parameter(case: Case) -> Any:
-    marks = [pytest.mark.core] if case.core else []
-    if case.entry.checkpoint:  # one worker gets all the rows that share a pass
+    claim = case.claim
+    marks = [pytest.mark.claim(claim.name, cuts=claim.cuts, optional=claim.optional)]
+    marks += [pytest.mark.core] if case.core else []
+    if case.entry.checkpoint:  # One worker gets all the cases that share a pass.
         group = f"{case.entry.checkpoint}.{case.entry.slice}.{case.device}"
         marks.append(pytest.mark.xdist_group(group.replace(":", "")))
     return pytest.param(case, id=case.test_id, marks=marks)
 
 
-def _built_in_claims() -> set[str]:
-    sources = (path.read_text(encoding="utf-8") for path in paths.CLAIMS.glob("test_*.py"))
-    return {name for text in sources for name in re.findall(r'mark\.claim\(\s*"([\w.]+)"', text)}
-
-
 def item_case(item: pytest.Item) -> Case | None:
-    case: Case | None = getattr(getattr(item, "callspec", None), "params", {}).get("claim_case")
+    callspec = getattr(item, "callspec", None)
+    case: Case | None = callspec.params.get("claim_case") if callspec else None
+    if case and callspec and callspec.id != case.test_id:
+        return item.config.stash[STATE].case_of(f"::[{callspec.id}]")
     return case
+
+
+def pass_key(case: Case) -> PassKey:
+    """The headline claims get a pass of their own, so that they do not wait for the controls."""
+    return case.entry.checkpoint, case.entry.slice, case.device, _rank(case) < len(HEADLINE_PARTS)
+
+
+def _rank(case: Case) -> int:
+    is_headline = case.kind == "measurement" and case.claim.part in HEADLINE_PARTS
+    return HEADLINE_PARTS.index(case.claim.part) if is_headline else len(HEADLINE_PARTS)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -64,35 +88,37 @@ def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None]:
     state = config.stash[STATE]
-    if state.claims_seen:
+    if state.declared:
         _report_mismatches(session, items)
-    yield  # -k and -m have now had their say
+    yield  # Other plugins deselect by -k and -m here.
 
-    checkpoints = [None, *state.bundle.ledger.checkpoints]
+    checkpoints = {name: place for place, name in enumerate(state.bundle.ledger.checkpoints)}
 
-    def order(item: pytest.Item) -> tuple[bool, str, int]:
+    def order(item: pytest.Item) -> tuple[int, str, int]:
+        """Within a part of the paper, the cases that load the same model run together."""
         if not (case := item_case(item)):
-            return True, "", 0
-        return case.entry.claim not in _FIRST, case.device, checkpoints.index(case.entry.checkpoint)
+            return len(HEADLINE_PARTS), "", -1
+        return _rank(case), case.device, checkpoints.get(case.entry.checkpoint or "", -1)
 
     items.sort(key=order)
-    for item in items:
-        if (case := item_case(item)) and (mark := item.get_closest_marker("claim")):
-            cuts = {case.entry.of if cut == "of" else cut for cut in mark.kwargs.get("cuts", ())}
-            key = (case.entry.checkpoint, case.entry.slice, case.device)
-            state.planned.setdefault(key, set()).update(filter(None, cuts))
+    for case in filter(None, map(item_case, items)):
+        cuts = {case.entry.of if cut == CUT_NAMED_BY_ENTRY else cut for cut in case.claim.cuts}
+        state.planned.setdefault(pass_key(case), set()).update(filter(None, cuts))
 
 
 def _report_mismatches(session: pytest.Session, items: list[pytest.Item]) -> None:
-    """As failed collection reports, which a worker of a parallel run can pass on."""
+    """Sends them as a failed collection report, which a worker of a parallel run can pass on."""
     state = session.config.stash[STATE]
-    known = state.claims_seen | _built_in_claims()
-    problems = [
-        f"rows.{key}: no test has the claim {entry.claim}; check its spelling, or add the folder"
-        " with its test to the command"
-        for key, entry in state.bundle.ledger.rows.items()
-        if entry.claim not in known
-    ]
+    problems = []
+    for key, entry in state.bundle.ledger.rows.items():
+        claim = state.declared.get(entry.claim) or claim_named(entry.claim)
+        if claim and (objection := entry.objection(claim)):
+            problems.append(f"rows.{key}: {objection}")
+        elif not claim and state.cases_of(entry.claim):
+            problems.append(
+                f"rows.{key}: no test has the claim {entry.claim}; check its spelling, or add the"
+                " folder with its test to the command"
+            )
     tests: dict[str, set[str]] = {}
     for item in items:
         if case := item_case(item):

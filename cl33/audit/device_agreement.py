@@ -1,17 +1,18 @@
-"""The one row that holds a GPU's figures against the CPU's."""
+"""The one result that holds a GPU's figures against the CPU's."""
 
+from cl33.catalogue import claim_or_default
 from cl33.report.gate import figure_gap
 from cl33.report.schema import Row
 
 KEY = "devices-agree"
-# A probe that is trained during the run takes another path on another device.
-NOT_COMPARABLE = ("control.refit",)
 
 
 def agreement_row(rows: list[Row]) -> Row | None:
-    """The largest gap, in drift tolerances. None unless some figure was measured on both."""
+    """Judges the largest gap, in drift tolerances. Returns None if no figure has both devices."""
     measured = {
-        row.id: row for row in rows if row.measured is not None and row.claim not in NOT_COMPARABLE
+        row.id: row
+        for row in rows
+        if row.measured is not None and claim_or_default(row.claim).same_on_every_device
     }
     gaps = {
         row.id: figure_gap(twin, row) / max(min(twin.drift, row.drift), 1e-12)
@@ -26,6 +27,7 @@ def agreement_row(rows: list[Row]) -> Row | None:
         id=f"{KEY}-cpu",
         claim="integrity.devices_agree",
         kind="integrity",
+        statement="A GPU gives the figures that the CPU gives.",
         verdict="pass" if gaps[worst] <= 1 else "fail",
         measured=float(f"{gaps[worst]:.3g}"),
         expected="≤ 1",

@@ -5,17 +5,18 @@ import sys
 import pytest
 
 from cl33.audit.state import STATE, State
+from cl33.cuts import OPS_OFF
 
 _TOLD = pytest.StashKey[bool]()
 LARGE_CHECKPOINT_BYTES = 100 << 20
 # A slice that is not read yet is sized from its file: 4 bytes an id, or 2 in an archive.
 _BYTES_AN_ID = {"npy": 4, "npz": 2}
-# Of a checkpoint's weights, the share that each run of the emitter, the head or the probe uses.
+# One run of the emitter, the head or the probe uses about this share of a checkpoint's weights.
 _SHARE = 0.45
 # The share of the best product rate that a whole audit of the published size keeps up.
 _EFFICIENCY = 0.55
-# The swap test and causality, on a frozen slice: about twelve whole passes of 1,024 tokens.
-_STRUCTURE_TOKENS = 12 * 1024
+# The causality test runs the emitter on about so many tokens of a frozen slice.
+_CAUSALITY_TOKENS = 64 * 1024
 
 
 def announce_duration(config: pytest.Config) -> None:
@@ -28,11 +29,10 @@ def announce_duration(config: pytest.Config) -> None:
         from cl33.measure.backend import product_rates
 
         minutes = operations / (_EFFICIENCY * max(product_rates().values())) / 60
-        print(
-            f"\ncl33: expect about {max(1, round(minutes))} min on this CPU, after any"
-            " download. -m core is the short audit; --resume DIR keeps what is done.",
-            file=sys.stderr,
-        )
+        words = [f"expect about {max(1, round(minutes))} min on this CPU, after any download."]
+        words += [] if "core" in config.option.markexpr else ["-m core is the short audit."]
+        words += [] if config.option.resume else ["--resume DIR keeps what is done."]
+        print("\ncl33:", *words, file=sys.stderr)
 
 
 def _size(state: State, name: str) -> int:
@@ -42,10 +42,10 @@ def _size(state: State, name: str) -> int:
 
 
 def _operations(state: State) -> float:
-    """Two for each weight and token, in each pass that the selected CPU rows will make."""
+    """Counts two operations for each weight and token, in each planned pass on the CPU."""
     ledger = state.bundle.ledger
     total = 0.0
-    for (checkpoint, name, device), cuts in state.planned.items():
+    for (checkpoint, name, device, is_headline), cuts in state.planned.items():
         if device != "cpu" or not checkpoint or not name:
             continue
         size, rows = _size(state, ledger.checkpoints[checkpoint].file), ledger.slices[name]
@@ -54,9 +54,10 @@ def _operations(state: State) -> float:
         file = rows.file or ""
         tokens = rows.wikitext.tokens if rows.wikitext else 0
         tokens += _size(state, file) // _BYTES_AN_ID.get(file[-3:], 4) if file else 0
-        heads = max(1, len(cuts - {"ops_off"}))  # ops-off is usually spared its head
-        both = bool(cuts) and file.endswith(".npz")  # a held-out slice is decoded, and then scored
-        runs = (1 + heads + 2 * both) * tokens / rows.every
-        runs += 2 * _STRUCTURE_TOKENS * file.endswith(".npy")
+        # Each cut runs the emitter and the head. Ops-off and the swap test usually need no head.
+        halves = 2 * len(cuts) - len(cuts & {OPS_OFF, "swap"})
+        halves += 2 * (is_headline and file.endswith(".npz"))  # A held-out slice is decoded.
+        runs = halves * tokens / rows.every
+        runs += _CAUSALITY_TOKENS * ("swap" in cuts and file.endswith(".npy"))
         total += 2 * _SHARE * size / 4 * runs
     return total

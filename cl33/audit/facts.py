@@ -35,37 +35,27 @@ class Facts(BaseModel):
 
 
 def gather_facts(state: State) -> Facts:
-    bundle = state.bundle
-    subjects = bundle.subjects.values()
-    fresh = bundle.tree.found.keys() - state.files_told
-    state.files_told |= fresh
-    facts = Facts(
-        files={name: bundle.tree.found[name] for name in fresh},
-        bindings={
-            one.weights.name: one.weights.evidence for one in subjects if one.weights.evidence
-        },
-        slices={
-            name: SliceFacts(
-                rows=len(rows.ids),
-                length=rows.ids.shape[1],
-                sha256=rows.sha256,
-                protocol=rows.protocol,
-            )
-            for name, rows in bundle.slices.items()
-        },
-        notes={note: None for subject in subjects for note in subject.passes.notes},
-        resumed={name: rows for one in subjects for name, rows in one.passes.resumed.items()},
+    """Each file's hash is sent once, since a bundle may have thousands."""
+    done = state.bundle.provenance()
+    fresh = done.files.keys() - state.files_reported
+    state.files_reported |= fresh
+    slices = {
+        name: SliceFacts(
+            rows=len(rows.ids), length=rows.ids.shape[1], sha256=rows.sha256, protocol=rows.protocol
+        )
+        for name, rows in done.slices.items()
+    }
+    return Facts(
+        files={name: done.files[name] for name in fresh},
+        bindings=done.bindings,
+        slices=slices,
+        notes=dict.fromkeys(done.notes),
+        resumed=done.resumed,
+        protocol=done.protocol,
+        environment=done.environment,
         witness=state.witness,
         passage=state.passage,
     )
-    if subjects:
-        from cl33.measure.devices import device_name, precision
-        from cl33.measure.method import protocol_summary
-
-        facts.protocol = protocol_summary()
-        facts.environment = precision()
-        facts.environment |= {f"device {one.device}": device_name(one.device) for one in subjects}
-    return facts
 
 
 def versions() -> dict[str, str]:

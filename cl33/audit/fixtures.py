@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from cl33.audit.cases import Case
+from cl33.audit.collection import item_case, pass_key
 from cl33.audit.state import STATE
 from cl33.audit.verdicts import Expected
 from cl33.audit.workers import take_a_gpu
@@ -34,7 +35,7 @@ def bundle(pytestconfig: pytest.Config) -> Bundle:
 
 @pytest.fixture
 def claim_case(request: pytest.FixtureRequest) -> Case:
-    case: Case = request.param
+    case: Case = item_case(request.node) or request.param
     if case.device != "cpu":
         import torch
 
@@ -64,13 +65,10 @@ def subject(pytestconfig: pytest.Config, bundle: Bundle, claim_case: Case) -> "S
     entry, device = claim_case.entry, claim_case.device
     if entry.checkpoint is None:
         raise AuditError(f"rows.{claim_case.key}: {entry.claim} needs a checkpoint")
-    for key, other in bundle.subjects.items():  # items come grouped, so one model is enough
-        if key != (entry.checkpoint, device):
-            other.weights.unload()
+    bundle.unload_all_but(entry.checkpoint, device)  # Cases come grouped, so one model is enough.
     found = bundle.subject(entry.checkpoint, entry.slice, device)
-    planned = pytestconfig.stash[STATE].planned
     if entry.slice:
-        found.plan(*planned.pop((entry.checkpoint, entry.slice, device), ()))
+        found.plan(*pytestconfig.stash[STATE].planned.pop(pass_key(claim_case), ()))
     return found
 
 
@@ -88,14 +86,14 @@ def decoding(pytestconfig: pytest.Config, subject: "Subject") -> "Decoding":
 
 @pytest.fixture
 def slow_control(pytestconfig: pytest.Config, claim_case: Case) -> None:
-    """Asked for by a control that downloads or trains."""
+    """A control that downloads or trains asks for this, and then runs only on request."""
     if not pytestconfig.option.slow_controls:
         raise Unsupported("it downloads or trains; pass --slow-controls")
 
 
 @pytest.fixture(scope="session")
 def hub_subject(bundle: Bundle) -> Callable[[str, str], "Subject"]:
-    """A plain model from the Hub, by its name and a device."""
+    """Opens a plain model from the Hub, given its name and a device."""
     from cl33.runtime.subject import Subject
 
     return cache(lambda name, device: Subject.open(name, None, device))

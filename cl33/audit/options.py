@@ -29,6 +29,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--peer", metavar="NAME[@REVISION]", help="the same, with this peer from the Hub")
     add("--batch-rows", type=int, metavar="N", help="rows in a batch (default: by device)")
     add("--resume", type=Path, metavar="DIR", help="keep per-row sums there, and reuse them")
+    add("--exhaustive", action="store_true", help="test causality at every split")
     add("--baseline", type=Path, metavar="FILE", help="fail on a regression against this report")
     add("--claims-json", type=Path, metavar="FILE", help="write the receipt")
     add("--claims-md", type=Path, metavar="FILE", help="write the table as Markdown")
@@ -56,6 +57,7 @@ def open_bundle(config: pytest.Config) -> Bundle:
         wikitext=path_option(config, "wikitext"),
         batch_rows=option.batch_rows,
         resume=path_option(config, "resume"),
+        exhaustive=option.exhaustive,
     )
     default = config.getini("cl33_bundle") or REFERENCE
     if default not in (REFERENCE, PUBLISHED):
@@ -75,7 +77,7 @@ def devices(config: pytest.Config) -> list[str]:
 
 
 def check_outputs(config: pytest.Config, bundle: Bundle) -> None:
-    """Before the run, not after its hour of work."""
+    """Refuses a bad output path before the run, and not after its hour of work."""
     paths = list(filter(None, (path_option(config, name) for name in OUTPUTS)))
     inputs = {bundle.ledger_path.resolve()}
     if folder := bundle.tree.folder:
@@ -89,7 +91,7 @@ def check_outputs(config: pytest.Config, bundle: Bundle) -> None:
 
 
 def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
-    """What decides the rows, without the outputs."""
+    """Returns a command with every option that decides the results, and none that writes them."""
     option = config.option
     words = [
         "cl33",
@@ -101,7 +103,7 @@ def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
         if value := getattr(option, name):
             words += [f"--{name.replace('_', '-')}", str(value)]
     words += [word for device in option.device or () for word in ("--device", device)]
-    flags = ("trust_code", "witness", "slow_controls", "bits_per_byte")
+    flags = ("trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive")
     words += [f"--{name.replace('_', '-')}" for name in flags if getattr(option, name)]
     words += ["-k", option.keyword] if option.keyword else []
     words += ["-m", option.markexpr] if option.markexpr else []

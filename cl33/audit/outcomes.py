@@ -1,4 +1,4 @@
-"""Runs in the process that runs a test: turns each test's end into a row of the report."""
+"""Runs in the process that runs a test: turns how each test ended into a result."""
 
 from collections.abc import Generator
 from contextlib import nullcontext
@@ -13,6 +13,8 @@ from cl33.audit.facts import gather_facts
 from cl33.audit.fixtures import EXPECTED, NO_GPU
 from cl33.audit.state import STATE
 from cl33.audit.verdicts import NotAPass, unjudged
+from cl33.bundle.release import differences_from_pins, has_release_names
+from cl33.catalogue import MEASURING
 from cl33.errors import AuditError, first_line
 from cl33.report.notation import visible
 from cl33.report.schema import Row
@@ -47,7 +49,7 @@ def pytest_runtest_makereport(
     case = item_case(item)
     error = call.excinfo.value if call.excinfo else None
     if case and isinstance(error, AuditError | NotAPass):
-        call.excinfo = None  # its message says it all, and a traceback is slow to format
+        call.excinfo = None  # Its message says it all, and a traceback is slow to format.
     report = yield
     if case is None or (error is None and call.when != "call"):
         return report
@@ -64,11 +66,12 @@ def pytest_runtest_makereport(
     elif row.verdict not in ("pass", "reported"):
         report.outcome = "skipped"
         report.longrepr = (str(item.path), 0, visible(f"{row.verdict}: {row.detail}"))
-    # As JSON text: an object that a worker cannot send would make its test vanish.
+    # These travel as JSON text, because an object that a worker cannot send makes its test vanish.
     vars(report).update(
         cl33_row=row.model_dump_json(),
         cl33_facts=gather_facts(item.config.stash[STATE]).model_dump_json(),
         cl33_verdict="crash" if crashed else row.verdict,
+        cl33_meaning=_meaning_of_a_pass(item.config, case),
     )
     measured = "" if row.measured is None else repr(row.measured)
     shown = {"verdict": row.verdict, "measured": measured, "expected": visible(row.expected)}
@@ -81,21 +84,37 @@ def _row(item: pytest.Item, case: Case, error: BaseException | None) -> Row:
     if checked and (error is None or isinstance(error, NotAPass)):
         return checked
     if isinstance(error, AuditError):
-        mark = item.get_closest_marker("claim")
-        return unjudged(case, error, optional=bool(mark and mark.kwargs.get("optional")))
+        return unjudged(case, error)
     if error is None:
         return case.row("error", detail="the test never called expected.check")
     return case.row("error", detail=f"{type(error).__name__}: {first_line(error)}")
 
 
+def _meaning_of_a_pass(config: pytest.Config, case: Case) -> str:
+    """A test's id holds a figure, so its line in `-v` must say when that is no reproduction."""
+    if case.kind == "arithmetic":
+        return "arithmetic on printed figures; no model ran"
+    if case.kind == "witness":
+        return "by the author's script"
+    if case.kind not in MEASURING:
+        return ""
+    if case.entry.basis == "frozen":
+        return "this bundle's own figure, unchanged"
+    tree = config.stash[STATE].bundle.tree
+    is_published = has_release_names(tree) and not differences_from_pins(tree)
+    return "" if is_published else "not on the paper's weights"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
-    """pytest's own tally uses our verdicts. A shared cause is told once, below the table."""
+    """Makes pytest's own tally use our verdicts. Our report gives a shared cause only once."""
     verdict = getattr(report, "cl33_verdict", "pass")
     if getattr(report, "cl33_no_gpu", False):
         return "skipped", "", "SKIPPED (no GPU)"
+    if verdict == "pass" and report.passed and (meaning := getattr(report, "cl33_meaning", "")):
+        return "passed", ".", f"PASSED ({meaning})"
     if verdict in ("pass", "crash"):
         return None
-    if verdict == "fail":
-        return "failed", "F", "FAILED"
+    if verdict in ("fail", "regression"):
+        return "failed", "F", "FAILED" if verdict == "fail" else "REGRESSED"
     return "errored" if verdict == "error" else verdict, _LETTERS.get(verdict, "u"), verdict.upper()

@@ -9,14 +9,14 @@ from cl33.allocator import ask_for_huge_pages
 from cl33.audit import collection, fixtures, options, outcomes, workers
 from cl33.audit.cases import make_cases
 from cl33.audit.controller import Controller
+from cl33.audit.gating import open_gate
 from cl33.audit.state import STATE, State
 from cl33.errors import AuditError
-from cl33.report.gate import read_baseline
 from cl33.report.notation import visible
 
 MARKERS = (
-    "claim(name, cuts=(), optional=False): the test of the ledger entries with this claim. `cuts`"
-    " are those it scores ('of' is the entry's); an optional test may raise Unsupported",
+    "claim(name, cuts=(), optional=False): the test of the ledger entries with this claim."
+    " `cl33.api.claim` sets it, and declares more",
     "core: Claim 1 on the frozen slice, Claim 2, and the integrity of the files that they need",
 )
 
@@ -43,9 +43,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.stash[STATE] = state = State(bundle, make_cases(bundle, options.devices(config)))
         if worker is None:
             options.check_outputs(config, bundle)
-            path = options.path_option(config, "baseline")
-            baseline = read_baseline(path, bundle.ledger.name) if path else None
-            config.pluginmanager.register(Controller(config, state, baseline), "cl33-controller")
+            controller = Controller(config, state, open_gate(config, state))
+            config.pluginmanager.register(controller, "cl33-controller")
     except AuditError as error:
         raise pytest.UsageError(visible(str(error))) from error
     for module in (collection, fixtures, outcomes, workers):

@@ -5,24 +5,31 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from cl33.audit.cases import Case
-from cl33.bundle.ledger import UNCONDITIONAL
+from cl33.catalogue import MANIFEST_CLAIM, claim_named
 from cl33.errors import AuditError, IntegrityError, ManifestMismatch, Unsupported
 from cl33.measure.figure import MIN_ROWS, Figure
 from cl33.report.drift import drift_tolerance
 from cl33.report.notation import figure_text
 from cl33.report.schema import Row, Verdict
 
-# On top of a printed figure's rounding: two fp32 kernels on one CPU differ by more than that.
+# These are added to a printed figure's rounding, because two fp32 kernels differ by more than that.
 RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
 ABSOLUTE_SLACK = {"bits": 1e-4}
 # Decimal bounds are not exact in binary.
 _HAIR = 1e-12
+# The values that a figure of each unit can take at all.
+POSSIBLE = {
+    "rate": (0.0, 1.0),
+    "similarity": (-2.0, 2.0),
+    "perplexity": (1.0, math.inf),
+    **dict.fromkeys(("ratio", "logits", "gap", "count", "error", "length"), (0.0, math.inf)),
+}
 
 T = TypeVar("T")
 
 
 class NotAPass(Exception):
-    """Ends a test whose row is neither a pass nor merely reported."""
+    """Ends a test whose verdict is neither a pass nor merely reported."""
 
 
 class Expected:
@@ -39,7 +46,7 @@ class Expected:
         return self.entry.of
 
     def choose(self, options: Mapping[str, T]) -> T:
-        """The option that the entry's `of` names."""
+        """Returns the option that the entry's `of` names."""
         if self.of not in options:
             raise AuditError(f"rows.{self.case.key}: `of` must be one of {', '.join(options)}")
         return options[self.of]
@@ -53,7 +60,7 @@ class Expected:
         if not isinstance(measured, Figure):
             measured = Figure(float(measured), "count" if isinstance(measured, int) else "number")
         self.row = judge(self.case, measured, note)
-        self.row.caution = "; ".join(filter(None, (caution, self.row.caution)))
+        self.row.caution = _joined(caution, self.row.caution)
         if self.row.verdict not in ("pass", "reported"):
             raise NotAPass(self.row.detail)
 
@@ -61,71 +68,85 @@ class Expected:
 def judge(case: Case, figure: Figure, note: str = "") -> Row:
     entry, value = case.entry, float(figure)
     low, high = _accepted(case, figure)
-    limits = {"low": _finite(low), "high": _finite(high), "unit": figure.unit}
-    if not all(map(math.isfinite, (value, *figure.reach))):
+    common = {"low": _finite(low), "high": _finite(high), "unit": figure.unit}
+    common |= {"covered": figure.covered}
+    if not all(map(math.isfinite, (value, *figure.span))):
         # No mark excuses this, and with no range there is nothing for it to fail against.
-        failed = entry.bounds and not entry.on_miss
+        failed = case.bounds and not entry.on_miss
         detail = f"measured {value}, which is not finite"
-        return case.row("fail" if failed else "error", detail=detail, **limits)
+        return case.row("fail" if failed else "error", detail=detail, **common)
 
     # Ties count either way for a printed figure. A threshold gets no such benefit.
     lenient = entry.printed or case.kind == "arithmetic"
     distance = (figure if lenient else Figure(value)).distance(low, high)
-    verdict: Verdict = "pass" if entry.bounds else "reported"
-    detail = ""
+    verdict: Verdict = "pass" if case.bounds else "reported"
+    detail = cannot_fail = ""
     if distance > _HAIR * abs(value):
         excused = entry.fail_below is None or value >= entry.fail_below
         verdict = entry.on_miss if entry.on_miss and excused else "fail"
-        side = "below" if value < low else "above"
-        measured = figure_text(value, figure.unit, case.expected)
-        away = (
-            f"{math.ceil(distance):,}"
-            if figure.unit == "count" or distance > 100
-            else f"{distance:.3g}"
-        )
-        detail = f"expected {case.expected}, measured {measured}: {away} {side} the range"
-        detail = (
-            note if entry.claim == "integrity.manifest" else "; ".join(filter(None, (detail, note)))
-        )
+        miss = _miss(case, figure, distance, "below" if value < low else "above")
+        detail = note if entry.claim == MANIFEST_CLAIM else _joined(miss, note, figure.worst)
         detail += f" ({entry.reason})" if verdict != "fail" else ""
+    elif case.bounds and (cannot_fail := figure.cannot_fail or _vacuous(case, figure.unit)):
+        verdict, detail = "reported", f"not counted as a pass: {cannot_fail}"
     interval = figure.interval()
     return case.row(
         verdict,
         measured=_tidy(value),
         interval=interval and tuple(_tidy(end, 5) for end in interval),
-        ties=tuple(map(_tidy, figure.reach)) if figure.reach[0] < figure.reach[1] else None,
+        ties=tuple(map(_tidy, figure.span)) if figure.span[0] < figure.span[1] else None,
         curve=figure.curve and [(length, _tidy(value, 3)) for length, value in figure.curve],
         drift=_tidy(drift_tolerance(value, figure.unit, entry.drift), 3),
         detail=detail,
+        cannot_fail=bool(cannot_fail),
         caution=_caution(case, figure, interval),
-        **limits,
+        **common,
     )
 
 
-def unjudged(case: Case, error: AuditError, optional: bool) -> Row:
-    """The row of a test that raised before it had a figure."""
-    claim = case.entry.claim
+def unjudged(case: Case, error: AuditError) -> Row:
+    """Returns the result of a test that raised before it had a figure."""
+    claim = case.claim
     verdict: Verdict = "error"
-    if isinstance(error, Unsupported) and optional and not claim.startswith(UNCONDITIONAL):
+    if isinstance(error, Unsupported) and claim.optional and claim.excusable:
         verdict = "unmeasured"
     elif isinstance(error, ManifestMismatch):
-        verdict = "fail" if claim == "integrity.manifest" else "error"
+        verdict = "fail" if claim.name == MANIFEST_CLAIM else "error"
     elif isinstance(error, IntegrityError) and case.kind == "integrity":
         verdict = "fail"
     return case.row(verdict, detail=str(error))
 
 
 def _accepted(case: Case, figure: Figure) -> tuple[float, float]:
-    low, high = case.entry.bounds or (-math.inf, math.inf)
-    if case.entry.printed is None:
+    low, high = case.bounds or (-math.inf, math.inf)
+    if case.entry.printed is None or case.overruling_limit is not None:
         return low, high
     slack = ABSOLUTE_SLACK.get(figure.unit, 0.0)
     slack += RELATIVE_SLACK.get(figure.unit, 0.0) * abs(low + high) / 2
     return low - slack, high + slack
 
 
+def _miss(case: Case, figure: Figure, distance: float, side: str) -> str:
+    measured = figure_text(float(figure), figure.unit, case.expected)
+    whole = figure.unit == "count" or distance > 100
+    away = f"{math.ceil(distance):,}" if whole else f"{distance:.3g}"
+    return f"expected {case.expected}, measured {measured}: {away} {side} the range"
+
+
+def _vacuous(case: Case, unit: str) -> str:
+    """Returns the reason, if the range holds every value that the figure could take."""
+    least, most = POSSIBLE.get(unit, (-math.inf, math.inf))
+    # A user's own count may well be a difference, and so be negative.
+    if unit == "count" and not claim_named(case.entry.claim):
+        return ""
+    low, high = case.bounds or (least, most)
+    return f"every possible value is {case.expected}" if low <= least and most <= high else ""
+
+
 def _caution(case: Case, figure: Figure, interval: tuple[float, float] | None) -> str:
     entry = case.entry
+    if case.overruling_limit is not None:
+        return f"the ledger asks only for {case.stated}; it cannot loosen our limit, which was used"
     if entry.caution_above is not None and figure > entry.caution_above:
         return entry.reason
     if interval and entry.at_least is not None and interval[0] <= entry.at_least <= interval[1]:
@@ -133,6 +154,10 @@ def _caution(case: Case, figure: Figure, interval: tuple[float, float] | None) -
     if figure.statistic and figure.rows < MIN_ROWS:
         return f"too few rows for an interval: {figure.rows}, and it takes {MIN_ROWS}"
     return ""
+
+
+def _joined(*parts: str) -> str:
+    return "; ".join(filter(None, parts))
 
 
 def _finite(bound: float) -> float | None:

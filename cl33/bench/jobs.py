@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from cl33.bench import plain
 from cl33.binding.own import OwnBinding
+from cl33.cuts import NATIVE
 from cl33.measure.backend import fastest_products
-from cl33.measure.cuts import NATIVE
 from cl33.measure.decoding import SUMS
 from cl33.measure.figure import Sums
 from cl33.measure.scoring import Scorer

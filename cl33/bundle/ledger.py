@@ -13,16 +13,10 @@ from cl33 import paths
 from cl33.bundle.files import Section, read_toml
 from cl33.bundle.manifest import inside_name
 from cl33.bundle.printed import Span, read_printed
+from cl33.catalogue import Claim, claim_or_default
 
 FORMAT = 1
 _PUBLISHED = "published:"  # before a key of the published ledger, in `given`
-# A miss on one of these is always a failure.
-UNCONDITIONAL = (
-    "integrity.",
-    "bottleneck.no_bypass",
-    "bottleneck.causal",
-    "transcript.record_only",
-)
 
 
 def _as_printed(value: Any) -> Any:
@@ -36,7 +30,7 @@ def _as_number(value: Any) -> float:
     if type(value) not in (str, Decimal, int):
         raise ValueError("must be a number")
     span = read_printed(str(value))
-    if re.search(r"\d ?[–—-] ?\d", str(value)):
+    if re.search(r"[\d×xkMB%] ?[–—-] ?\d", str(value)):
         raise ValueError("must be one number, not a range")
     return span.value
 
@@ -88,12 +82,19 @@ class Entry(Section):
             raise ValueError("slack, on_miss and caution_above need a reason")
         if self.fail_below is not None and not self.on_miss:
             raise ValueError("fail_below goes with on_miss")
-        if self.claim.startswith(UNCONDITIONAL) and (self.on_miss or self.slack):
-            raise ValueError(f"{self.claim} cannot carry on_miss or slack")
-        needs_range = self.claim.startswith((*UNCONDITIONAL, "bottleneck.floor")) or self.on_miss
-        if needs_range and not stated:
-            raise ValueError("needs one of printed, at_least, at_most and between")
+        if objection := self.objection(claim_or_default(self.claim)):
+            raise ValueError(objection)
         return self
+
+    def objection(self, claim: Claim) -> str:
+        """Returns why this entry does not suit its claim's declaration, or "" if it does."""
+        if not claim.excusable and (self.on_miss or self.slack):
+            return f"{self.claim} cannot carry on_miss or slack"
+        only_cautions = self.caution_above is not None and not isinstance(claim.limit, int | float)
+        needs_range = claim.needs_range or self.on_miss or not (claim.excusable or only_cautions)
+        if needs_range and self.bounds is None:
+            return "needs one of printed, at_least, at_most and between"
+        return ""
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -191,9 +192,9 @@ class Ledger(Section):
     def _references_hold(self) -> Self:
         for key, entry in self.rows.items():
             try:
-                if entry.checkpoint not in (None, *self.checkpoints):
+                if entry.checkpoint is not None and entry.checkpoint not in self.checkpoints:
                     raise ValueError(f"there is no [checkpoints.{entry.checkpoint}]")
-                if entry.slice not in (None, *self.slices):
+                if entry.slice is not None and entry.slice not in self.slices:
                     raise ValueError(f"there is no [slices.{entry.slice}]")
                 self.given(entry)
             except ValueError as error:

@@ -18,12 +18,16 @@ class Span(NamedTuple):
 
 
 def read_printed(text: str, digits: int | None = None) -> Span:
-    """ "0.820" spans 0.8195 to 0.8205, and "≈21,000" with 2 significant digits 20,500 to 21,500.
+    """Reads "0.820" as 0.8195 to 0.8205, and "≈21,000" with 2 digits as 20,500 to 21,500.
 
-    A range such as "1.19–1.22×" spans from 1.185 to 1.225.
+    A range such as "1.19–1.22×" spans from 1.185 to 1.225. A scale after the second end applies to
+    both, so "80–90%" starts at 0.795.
     """
     text = " ".join(text.replace("−", "-").split())
-    ends = [_read_one(end, digits) for end in re.split(r"(?<=[\d×x%]) ?[–—-] ?", text, maxsplit=1)]
+    words = re.split(r"(?<=[\d×xkMB%]) ?[–—-] ?", text, maxsplit=1)
+    if len(words) == 2 and words[1][-1:] in _SCALES and words[0][-1].isdigit():
+        words[0] += words[1][-1]
+    ends = [_read_one(word, digits) for word in words]
     if ends[0].value > ends[-1].value:
         raise ValueError(f"{text} runs from high to low")
     return Span((ends[0].value + ends[-1].value) / 2, ends[0].low, ends[-1].high)

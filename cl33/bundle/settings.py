@@ -11,3 +11,4 @@ class Settings:
     wikitext: Path | None = None
     batch_rows: int | None = None
     resume: Path | None = None
+    exhaustive: bool = False  # Whether the causality test tries every split.

@@ -10,6 +10,7 @@ from cl33.cli.common import Adapter, Device, TrustCode, say, settings
 
 def freeze(
     folder: Path,
+    claims: Annotated[list[Path] | None, typer.Argument(help="Folders of your own claims.")] = None,
     ckpt: Annotated[Path | None, typer.Option(help="The model, if there are several.")] = None,
     probe: Annotated[Path | None, typer.Option(help="The probe, if its name hides it.")] = None,
     heldout_text: Annotated[Path | None, typer.Option(help="Cut the slices from this.")] = None,
@@ -32,7 +33,8 @@ def freeze(
             existing.add_slices(folder, heldout_text, context or subject.model.context)
         if probe_text:
             probe = existing.add_trained_probe(folder, subject, probe_text, probe_steps)
-    for change in run(folder, chosen, device, ckpt, probe):
+        subject.weights.unload()
+    for change in run(folder, chosen, device, ckpt, probe, claims or ()):
         say(change)
     flags = " --trust-code" * trust_code + (f" --adapter {adapter}" if adapter else "")
-    say(f"next: cl33 audit --bundle {folder}{flags}")
+    say(f"next: cl33 audit --bundle {folder}{flags}" + "".join(f" {one}" for one in claims or ()))

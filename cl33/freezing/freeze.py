@@ -1,47 +1,32 @@
-"""Writes a bundle's manifest, and its own figures as regression values."""
+"""Writes a bundle's manifest, and its own figures as regression values.
+
+The figures come from the claims' tests, through the same `check` that will compare them.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
+from cl33.audit.cases import Case, make_cases
+from cl33.audit.embedded import run_cases
 from cl33.bundle.contents import find_weights
 from cl33.bundle.files import parse_toml, read_text, write_text
 from cl33.bundle.ledger import Entry, Ledger, read_ledger
-from cl33.bundle.manifest import LEDGER, MANIFEST, files_to_list, format_manifest
+from cl33.bundle.manifest import LEDGER, files_to_list, write_manifest
 from cl33.bundle.release import folder_name
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import Tree
-from cl33.errors import AuditError, Unsupported
+from cl33.errors import AuditError, UnmetAssumption, Unsupported, first_line
 from cl33.freezing.template import add_probe, ledger_text, new_ledger
-from cl33.measure.cuts import NATIVE
-from cl33.runtime import sizes
+from cl33.report.schema import Row
 from cl33.runtime.bundle import Bundle
-from cl33.runtime.subject import Subject
 
-OPS_OFF = "ops_off"
-
-
-def _significant(value: float, digits: int) -> str:
-    decimals = digits - 1 - math.floor(math.log10(value)) if 0 < value < math.inf else 0
-    return f"{value:.{max(0, decimals)}f}"
-
-
-# Claim → its figure as printed, from the subject and the entry's `of`.
-FIGURES: dict[str, Callable[[Subject, str], str]] = {
-    "integrity.checkpoint": lambda subject, of: str(sizes.CHECKPOINT[of](subject)),
-    "integrity.probe": lambda subject, of: str(sizes.PROBE[of](subject)),
-    "bottleneck.native_ppl": lambda subject, _: _significant(subject.score().perplexity, 4),
-    "bottleneck.ops_off_ppl": lambda subject, _: _significant(subject.score(OPS_OFF).perplexity, 4),
-    "bottleneck.ratio": lambda subject, _: _significant(subject.ratio(OPS_OFF), 4),
-    "grid.cut": lambda subject, of: _significant(subject.ratio(of), 4),
-    "transcript.top1": lambda subject, of: f"{subject.decode().of_source(of).top1:.3f}",
-    "transcript.total_top1": lambda subject, _: f"{subject.decode().top1:.4f}",
-    "transcript.total_top5": lambda subject, _: f"{subject.decode().top5:.4f}",
-    "transcript.total_ce_bits": lambda subject, _: f"{subject.decode().ce_bits:.3f}",
-}
+# The decimals of a frozen figure, by its unit. Any other figure gets four significant digits.
+DECIMALS = {"count": 0, "length": 0, "rate": 4, "bits": 3, "similarity": 3}
+SIGNIFICANT_DIGITS = 4
 
 
 def freeze(
@@ -50,42 +35,38 @@ def freeze(
     device: str = "cpu",
     checkpoint: Path | None = None,
     probe: Path | None = None,
+    claims: Sequence[Path] = (),
 ) -> list[str]:
     """Returns what changed. Only `printed` of an entry with basis "frozen" is ever rewritten.
 
-    Nothing is written until every figure has been measured.
+    `claims` are the folders or files with a user's own tests. Nothing is written until every figure
+    has been measured.
     """
     if not folder.is_dir():
         raise AuditError(f"{folder}: no such folder")
+    if absent := [path for path in claims if not path.exists()]:
+        raise AuditError(f"{absent[0]}: no such file or folder of claims")
     tree, path = Tree.as_it_stands(folder, files_to_list(folder)), folder / LEDGER
     document = _document(tree, path, checkpoint, probe)
     ledger = parse_toml(tomlkit.dumps(document), Ledger, path)
     bundle = Bundle(folder_name(folder), tree, ledger, path, settings)
-    frozen = {key: entry for key, entry in ledger.rows.items() if _is_regression_value(entry)}
-    for entry in frozen.values():
-        if entry.claim == "grid.cut" and entry.of:
-            bundle.subject(entry.checkpoint, entry.slice, device).plan(NATIVE, OPS_OFF, entry.of)
+    keys = [key for key, entry in ledger.rows.items() if _is_regression_value(entry)]
+    figures = _measure(bundle, {key for key in keys if key in document["rows"]}, device, claims)
 
     changes = []
-    for key, entry in frozen.items():
-        try:
-            if key not in document["rows"]:
-                raise Unsupported("its `of` is a list, which cannot hold one figure for each")
-            printed = _measure(bundle, key, entry, device)
-        except Unsupported as error:
-            changes.append(f"{key}: left as it is: {error}")
-            continue
-        if printed != entry.printed:
-            changes.append(
-                f"{key}: {entry.printed} → {printed}" if path.exists() else f"{key}: {printed}"
-            )
-            document["rows"][key]["printed"] = printed
+    for key in keys:
+        figure = figures.get(key, Unsupported("its `of` is a list, which holds one figure for all"))
+        if isinstance(figure, AuditError):
+            changes.append(f"{key}: left as it is: {figure}")
+        elif figure != (before := ledger.rows[key].printed):
+            changes.append(f"{key}: {before} → {figure}" if path.exists() else f"{key}: {figure}")
+            document["rows"][key]["printed"] = figure
     text = ledger_text(document)
     parse_toml(text, Ledger, path)
     if not path.exists() or tomlkit.dumps(document) != read_text(path):
         write_text(path, text)
-    write_text(folder / MANIFEST, format_manifest(tree.hashes))
-    return changes
+    write_manifest(folder, tree.hashes)
+    return [*changes, *filter(None, [bundle.paper_not_under_test()])]
 
 
 def _document(tree: Tree, path: Path, checkpoint: Path | None, probe: Path | None) -> Any:
@@ -95,7 +76,7 @@ def _document(tree: Tree, path: Path, checkpoint: Path | None, probe: Path | Non
         if found:
             add_probe(document, tree, "lm", found)
         return document
-    ledger = read_ledger(path)  # one that we cannot read is one that we must not write
+    ledger = read_ledger(path)  # A ledger that we cannot read must not be written over.
     document = tomlkit.parse(read_text(path))
     if probe and ledger.checkpoints:
         key, entry = next(iter(ledger.checkpoints.items()))
@@ -110,18 +91,43 @@ def _is_regression_value(entry: Entry) -> bool:
     return entry.basis == "frozen" and not is_threshold
 
 
-def _measure(bundle: Bundle, key: str, entry: Entry, device: str) -> str:
+def _measure(
+    bundle: Bundle, keys: set[str], device: str, claims: Sequence[Path]
+) -> dict[str, str | AuditError]:
+    """Returns each entry's figure as it will be printed, or the reason why it has none."""
+    if device != "cpu":
+        from cl33.measure.devices import available_device
+
+        available_device(device)
+    cases = [case for case in make_cases(bundle, [device]) if case.key in keys]
+    no_test = "no test has the claim {}; name the folder with its test after the bundle's"
+    figures: dict[str, str | AuditError] = {
+        case.key: Unsupported(no_test.format(case.entry.claim)) for case in cases
+    }
     try:
-        if entry.claim == "integrity.slice":
-            return str(sizes.SLICE[entry.of or ""](bundle.slice(entry.slice or "")))
-        if entry.claim not in FIGURES:
-            raise Unsupported(f"freezing does not know the claim {entry.claim}")
-        subject = bundle.subject(entry.checkpoint, entry.slice, device)
-        printed = FIGURES[entry.claim](subject, entry.of or "")
-    except KeyError as error:
-        raise AuditError(f"{bundle.ledger_path}: rows.{key}: unknown `of`, {error}") from error
-    if not math.isfinite(float(printed)):
-        raise AuditError(
-            f"{bundle.ledger_path}: rows.{key}: measured {printed}; nothing was frozen"
-        )
-    return printed
+        outcomes = run_cases(bundle, cases, claims)
+    finally:
+        bundle.unload_all_but()  # Windows cannot replace a file that is still memory-mapped.
+    for case, outcome in outcomes:
+        if case.variant:
+            figures[case.key] = Unsupported("its test is parametrised, so it has several figures")
+        elif isinstance(outcome, Unsupported | UnmetAssumption):
+            figures[case.key] = outcome
+        elif isinstance(outcome, Row):
+            figures[case.key] = _printed(bundle, case, outcome)
+        elif isinstance(outcome, AuditError):
+            raise outcome
+        else:
+            cause = f"{type(outcome).__name__}: {first_line(outcome)}"
+            raise AuditError(f"{bundle.ledger_path}: rows.{case.key}: {cause}") from outcome
+    return figures
+
+
+def _printed(bundle: Bundle, case: Case, row: Row) -> str:
+    if row.measured is None:
+        raise AuditError(f"{bundle.ledger_path}: rows.{case.key}: {row.detail}; nothing was frozen")
+    decimals = DECIMALS.get(row.unit) if case.claim.decimals is None else case.claim.decimals
+    if decimals is None:
+        magnitude = math.floor(math.log10(abs(row.measured) or 0.1))
+        decimals = max(0, SIGNIFICANT_DIGITS - 1 - magnitude)
+    return f"{row.measured:.{decimals}f}"

@@ -16,6 +16,9 @@ from cl33.bundle.tree import Tree
 TEMPLATE = paths.RECIPES / "ledger.toml"
 # The slices that only a bundle with a probe needs.
 PROBE_SLICES = ("heldout", "sample")
+PROBE_SHAPE = "integrity.probe"
+# In the template, this `of` stands for each source of the held-out slice.
+EACH_SOURCE = "each source"
 
 
 def new_ledger(tree: Tree, checkpoint: str) -> Any:
@@ -27,14 +30,14 @@ def new_ledger(tree: Tree, checkpoint: str) -> Any:
     for key in [key for key, row in document["rows"].items() if _needs_probe(row)]:
         del document["rows"][key]
     if ARCHITECTURE in read_checkpoint(tree.verified(checkpoint), checkpoint).config:
-        del document["rows"]["own_switch"]  # our own model has none
+        del document["rows"]["own_switch"]  # Our own model has no ops-off switch.
     for key in PROBE_SLICES:
         del document["slices"][key]
     return document
 
 
 def _needs_probe(row: Any) -> bool:
-    return row.get("slice") in PROBE_SLICES or row["claim"] == "integrity.probe"
+    return row.get("slice") in PROBE_SLICES or row["claim"] == PROBE_SHAPE
 
 
 def add_probe(document: Any, tree: Tree, checkpoint: str, probe: str) -> None:
@@ -49,15 +52,15 @@ def add_probe(document: Any, tree: Tree, checkpoint: str, probe: str) -> None:
         if not _needs_probe(row):
             continue
         row |= {"checkpoint": checkpoint} if "checkpoint" in row else {}
-        if row["claim"] not in ("transcript.top1", "transcript.stored_card"):
+        if row.get("of") != EACH_SOURCE:
             document["rows"].setdefault(key, row)
-        elif row["claim"] == "transcript.stored_card":
+        elif row.get("basis") != "frozen":
             document["rows"].setdefault(key, row | {"of": sources})
-        else:
+        else:  # Each frozen figure needs an entry of its own.
             for source in sources:
                 document["rows"].setdefault(f"{key}-{source}", row | {"of": source})
 
 
 def ledger_text(document: Any) -> str:
-    """With a blank line before each table that was added."""
+    """Puts a blank line before each table that was added."""
     return re.sub(r"(?m)^([^#\n].*)\n(?=\[[a-z]+\.)", r"\1\n\n", tomlkit.dumps(document))

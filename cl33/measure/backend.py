@@ -26,7 +26,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 
 def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
-    """Waits for a GPU, whose kernels outlast their calls."""
+    """Times some work. It waits for a GPU, whose kernels outlast their calls."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()
@@ -36,7 +36,7 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def time_products(side: int, device: torch.device, tries: int = 4) -> dict[str, float]:
-    """Each back end's best rate on square matrices, in floating-point operations a second."""
+    """Returns each back end's best rate on square matrices, in operations a second."""
     random = torch.Generator().manual_seed(0)
     x, weight = torch.randn(2, side, side, generator=random, dtype=torch.float32).to(device)
     products = {"blas": partial(F.linear, x, weight)}
@@ -62,7 +62,7 @@ class fastest_products(TorchFunctionMode):
         super().__init__()
         rates = product_rates()
         self.uses_onednn = rates.get("onednn", 0) > LEAD * rates["blas"]
-        self.gave_way = ""  # why the default BLAS took over again
+        self.fallback_reason = ""  # Why the default BLAS took over again, if it did.
         self._checked: set[torch.Size] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,7 +77,9 @@ class fastest_products(TorchFunctionMode):
         gap = (product.flatten(0, -2)[:CHECKED_ROWS] - truth).abs().max() / truth.abs().max()
         if gap > SAME_PRODUCT:
             self.uses_onednn = False
-            self.gave_way = "oneDNN's products differ from the default BLAS's, which was used"
+            self.fallback_reason = (
+                "oneDNN's products differ from the default BLAS's, which was used"
+            )
         elif gap.isfinite():
             self._checked.add(weight.shape)
         return self.uses_onednn

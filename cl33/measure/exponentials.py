@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# The three streams, and what one cut makes of them.
+# This is enough for the three streams, and for what one cut makes of them.
 KEPT = 6
 
 
@@ -15,10 +15,7 @@ class SharedExponentials(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.known: list[tuple[Tensor, Tensor]] = []  # the last used come last
-
-    def forget(self) -> None:
-        self.known.clear()
+        self.known: list[tuple[Tensor, Tensor]] = []  # The most recently used come last.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not getattr(func, "__name__", "").endswith("matrix_exp") or kwargs:

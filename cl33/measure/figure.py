@@ -30,17 +30,30 @@ RESAMPLES = 4000
 BOOTSTRAP_SEED = 0
 
 
+def nan_unless_finite(source: Any) -> Any:
+    """Returns 0 where `source` is finite, and NaN where it is not.
+
+    Counting and comparing turn a NaN into an ordinary number. Adding this carries it through.
+    """
+    with np.errstate(invalid="ignore"):
+        return 0 * source
+
+
 class Figure(float):
     """Dividing or subtracting two figures of the same rows pairs them, row for row.
 
-    `reach` is the span of values that the measurement cannot tell apart: near-ties in a count, or
-    the rounding of printed inputs. A rate can only take whole steps of `grain` within it.
+    `span` holds the values that the measurement cannot tell apart, because of near-ties in a count
+    or the rounding of printed inputs. A rate can only take whole steps of `grain` within it.
+    `reach` is an older name for it.
     """
 
     unit: Unit
-    reach: tuple[float, float]
+    span: tuple[float, float]
     grain: float = 0.0
-    curve: list[tuple[int, float]] | None = None  # the figure by length, for a plot
+    curve: list[tuple[int, float]] | None = None  # The figure by length, for a plot.
+    covered: str = ""  # What a check looked at, such as "all 24 rows".
+    worst: str = ""  # Where it found its largest gap.
+    cannot_fail: str = ""  # Why it holds by construction, if it does.
     rows: int
     statistic: Statistic | None
 
@@ -54,8 +67,16 @@ class Figure(float):
     ) -> Self:
         figure = super().__new__(cls, value)
         figure.unit, figure.rows, figure.statistic = unit, rows, statistic
-        figure.reach = reach or (float(value), float(value))
+        figure.span = reach or (float(value), float(value))
         return figure
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        return self.span
+
+    @reach.setter
+    def reach(self, span: tuple[float, float]) -> None:
+        self.span = span
 
     @classmethod
     def pooled(
@@ -75,7 +96,7 @@ class Figure(float):
         return cls(statistic(np.arange(len(sums))), unit, reach, len(sums), statistic)
 
     def __truediv__(self, other: float) -> "Figure":
-        # Else a finite figure over an infinite one would come out as a finite zero.
+        # Otherwise a finite figure over an infinite one would come out as a finite zero.
         divisor = other if np.isfinite(other) and other else np.nan
         return self._paired(divisor, operator.truediv, "ratio")
 
@@ -90,17 +111,18 @@ class Figure(float):
         return Figure(value, unit, None, self.rows, lambda rows: combine(left(rows), right(rows)))
 
     def distance(self, low: float, high: float) -> float:
-        """From the nearest value that the figure may be, to a range. NaN if it is not finite."""
-        least, most = self.reach
+        """Returns how far the figure's span lies from a range, or NaN if it is not finite."""
+        least, most = self.span
         nearest = min(max(low, least), most)
         options = [nearest]
         if self.grain and math.isfinite(nearest):
             steps = round((nearest - least) / self.grain, 6)
             options = [least + self.grain * whole(steps) for whole in (math.floor, math.ceil)]
-        return min(max(low - value, value - high, 0.0) for value in options) + 0 * self
+        distance = min(max(low - value, value - high, 0.0) for value in options)
+        return distance + nan_unless_finite(self)
 
     def interval(self) -> tuple[float, float] | None:
-        """A 95 % percentile bootstrap over rows, or None where there are too few.
+        """Returns a 95 % percentile bootstrap over rows, or None where there are too few.
 
         The percentiles are widened by Student's t, as plain ones cover too little on a dozen rows.
         """

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.decoding import SUMS, Decoding
-from cl33.measure.figure import Figure, Sums
+from cl33.measure.figure import Figure, Sums, nan_unless_finite
 from cl33.measure.scoring import Score
 
 # A model is causal, so a row's start has the record that it has in the whole row.
@@ -63,7 +63,7 @@ def substitute(ids: Tensor, row: int, read: Callable[[Tensor], Sums]) -> Sums:
     for changed, place, after in zip(texts[1:], places, afters, strict=True):
         named, kept = after[place] == int(changed[place]), (after == before)[:place].all()
         counts += (named, kept, named and kept)
-    return counts + 0 * decoded[:, 0].sum()  # a decoding that was not finite names nothing
+    return counts + nan_unless_finite(decoded[:, 0].sum())
 
 
 def substitution_rates(counts: Sums) -> dict[str, Figure]:
@@ -93,7 +93,7 @@ def miss_similarities(decoding: Decoding, embedding: Tensor) -> dict[str, Figure
         rest = (units[mine] * (totals[band] - among[:, None] * units[mine])).sum(1) - near
         usable = others > 0
         sums[row] = usable.sum(), near[usable].sum(), (rest[usable] / others[usable]).sum()
-    sums += 0 * decoding.nats_after_first[:, None]
+    sums += nan_unless_finite(decoding.nats_after_first[:, None])
     if not sums[:, 0].any():
         raise Unsupported("the probe has no miss to compare")
     misses, matched = (Figure.pooled(sums[:, i], sums[:, 0], "similarity") for i in (1, 2))

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from cl33.errors import AuditError
+from cl33.measure.logits import Logits, logits_of
 from cl33.record import Edit, Record
 
 
@@ -21,19 +22,19 @@ class OperatorModel(Protocol):
     def emit(self, ids: Tensor) -> Record: ...
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
-        """With `head`, the fast path. It is used only once it has matched `forward`."""
+        """The readout alone, for the inner cuts. With `head` it must give `forward`'s logits."""
 
     def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor: ...
 
     def rotors(self, record: Record) -> Tensor:
-        """(rows, time, blocks, 6, 6), as the scan gets them."""
+        """Returns the rotors as the scan gets them, (rows, time, blocks, 6, 6)."""
 
     @property
     def embedding(self) -> Tensor: ...
 
     @property
     def head_weight(self) -> Tensor:
-        """(vocabulary, features), where `head` is that matrix and a bias and nothing more."""
+        """The head's matrix, (vocabulary, features), if `head` is only that and a bias."""
 
 
 class Decoder(Protocol):
@@ -49,11 +50,11 @@ class Decoder(Protocol):
 
 class BoundProbe(NamedTuple):
     decoder: Decoder
-    emit: Callable[[Tensor], Record]  # gives the record of some ids as this probe expects it
+    emit: Callable[[Tensor], Record]  # Gives the record of some ids as this probe expects it.
 
 
 def forward_edited(model: OperatorModel, ids: Tensor, edit: Edit | None) -> Tensor:
-    """`forward`, refusing to return logits from a pass that never made the edit."""
+    """Calls `forward`, and refuses the logits of a pass that never made the edit."""
     if edit is None:
         return model.forward(ids)
     fired = False
@@ -67,3 +68,20 @@ def forward_edited(model: OperatorModel, ids: Tensor, edit: Edit | None) -> Tens
     if not fired:
         raise AuditError("the model's forward pass never applied the edit to its record")
     return logits
+
+
+def model_logits(model: OperatorModel, ids: Tensor, edit: Edit | None = None) -> Logits:
+    return logits_of(lambda: forward_edited(model, ids, edit), ids.numel(), model.vocab_size)
+
+
+def recorded_pass(
+    model: OperatorModel, ids: Tensor, edit: Edit | None = None
+) -> tuple[Logits, Record]:
+    """Returns the logits of a pass, and the record that it had before any edit."""
+    records = []
+
+    def keep(record: Record) -> Record:
+        records.append(Record(*(stream.clone() for stream in record)))
+        return edit(record) if edit else record
+
+    return model_logits(model, ids, keep), records[-1]

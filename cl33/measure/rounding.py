@@ -1,4 +1,4 @@
-"""Arithmetic on printed figures. A term is (value, low, high), and so is a result's reach."""
+"""Arithmetic on printed figures. Each term is (value, low, high), and a result spans its ends."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,8 @@ def total(terms: Terms, weights: Sequence[float] = ()) -> Figure:
     if not terms or len(weights) != len(terms):
         raise AuditError("`given` needs a term, and `weights` one number for each term")
     scaled = [[weight * end for end in term] for weight, term in zip(weights, terms, strict=True)]
-    reach = (sum(map(min, scaled)), sum(map(max, scaled)))
-    return Figure(sum(term[0] for term in scaled), "number", reach)
+    span = (sum(map(min, scaled)), sum(map(max, scaled)))
+    return Figure(sum(term[0] for term in scaled), "number", span)
 
 
 def mean(terms: Terms, weights: Sequence[float] = ()) -> Figure:

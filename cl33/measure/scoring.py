@@ -1,29 +1,30 @@
-"""Next-token loss under any cuts, with one run of the emitter for all of them."""
+"""Next-token loss under any cuts. Every figure comes from the model's own `forward`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cl33.cuts import INNER_CUTS, NATIVE
 from cl33.errors import Unsupported
-from cl33.measure.cuts import NATIVE, Edits
+from cl33.measure.assumptions import SAME_RESULT
+from cl33.measure.edits import Edits
 from cl33.measure.exponentials import SharedExponentials
 from cl33.measure.figure import Figure, Sums
-from cl33.measure.protocol import OperatorModel, forward_edited
-from cl33.measure.tiles import affine_losses, columns, scan_vocabulary
-from cl33.record import INNER_CUTS, Edit, Record
+from cl33.measure.logits import Logits, logits_of
+from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
+from cl33.measure.structure import other_text, swap_gaps
+from cl33.record import Edit, Record
 
-# The fast path must match `forward` this closely, in nats a token, on the first row that it scores.
-AGREEMENT = 2e-5
-# The cuts behind the claims are compared on that whole row, the controls on its first positions.
-WHOLE_ROW_CUTS = (NATIVE, "ops_off")
-CONTROL_POSITIONS = 64
+# The swap test is planned like a cut, because it shares the native pass and its batches.
+SWAP = "swap"
 
 
 @dataclass(frozen=True)
 class Score:
-    nats: Sums  # for each row
+    nats: Sums  # The sum for each row.
     counts: Sums
 
     @property
@@ -52,80 +53,80 @@ class Scorer:
         self.model, self.ids, self.device = model, ids, device
         self.counts = torch.full((len(ids),), ids.shape[1] - 1) if lengths is None else lengths - 1
         self.edits = Edits(lambda rows: model.emit(self._rows(rows)[:, :-1]), len(ids))
-        self.exponentials = SharedExponentials()
-        self.matched: set[str] = set()
-        self.gave_way: dict[str, str] = {}  # cut → why `forward` scores it
 
     def _rows(self, rows: list[int]) -> Tensor:
         return self.ids[rows].to(self.device, torch.int64)
 
     @torch.no_grad()
     def nats(self, rows: list[int], cuts: list[str]) -> dict[str, Sums | Exception]:
-        """Each cut's summed loss for each row, or what stopped that cut alone."""
+        """Returns each cut's summed loss for each row, or the error that stopped that cut alone.
+
+        For SWAP it returns each row's largest change in a logit, and the position of that.
+        """
         ids = self._rows(rows)
-        record = None if self.gave_way.keys() >= set(cuts) else self.model.emit(ids[:, :-1])
+        batch = _Batch(self.model, ids[:, :-1].contiguous())
         scored = torch.arange(ids.shape[1] - 1) < self.counts[rows, None]
         results: dict[str, Sums | Exception] = {}
-        self.exponentials.forget()
-        for cut in sorted(cuts, key=lambda cut: cut != NATIVE):
-            try:
-                losses = self._losses(rows, ids, record, cut)
-                results[cut] = torch.where(scored, losses.cpu(), 0).sum(1).numpy()
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # raised again to whoever asks for this cut
-                results[cut] = error
+        with SharedExponentials():
+            # The cuts of the record come first, because the others need the record that they saw.
+            for cut in sorted(cuts, key=lambda cut: cut == SWAP or cut in INNER_CUTS):
+                try:
+                    if cut == SWAP:
+                        results[cut] = self._swap(batch, rows)
+                        continue
+                    losses = batch.logits(cut, self.edits.of(cut, rows)).losses(ids[:, 1:])
+                    results[cut] = torch.where(scored, losses.cpu(), 0).sum(1).numpy()
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:  # It is raised again to whoever asks for this cut.
+                    results[cut] = error
         return results
 
-    def _losses(self, rows: list[int], ids: Tensor, record: Record | None, cut: str) -> Tensor:
-        if cut in INNER_CUTS:
-            return self._inner_losses(rows, ids, record, cut)
-        if record is not None and cut not in self.gave_way:
-            edit = self.edits.of(cut, rows)
-            try:
-                losses = self._fast(edit(record) if edit else record, ids[:, 1:])
-            except Unsupported as error:
-                self.gave_way[cut] = str(error)
-            else:
-                if cut in self.matched or self._matches(losses, ids, cut, edit):
-                    return losses
-        # A row at a time: whole logits are large, and a row must not depend on its neighbours.
-        singly = zip(rows, ids.split(1), strict=True)
-        return torch.cat([self._by_forward(one, self.edits.of(cut, [row])) for row, one in singly])
+    def _swap(self, batch: "_Batch", rows: list[int]) -> Sums:
+        other = other_text(self.ids[:, :-1], rows, self.model.vocab_size).to(self.device)
+        gaps = swap_gaps(self.model, batch.text, other, batch.native, batch.record)
+        return torch.stack(list(gaps.max(1)), 1).double().cpu().numpy()
 
-    def _inner_losses(
-        self, rows: list[int], ids: Tensor, record: Record | None, cut: str
-    ) -> Tensor:
-        """`forward` takes no inner cut, so these stand on the fast path having matched uncut."""
-        if NATIVE not in self.matched and NATIVE not in self.gave_way:
-            self._losses(rows, ids, record, NATIVE)
-        if record is None or NATIVE in self.gave_way:
-            raise Unsupported(f"{cut} needs the readout alone, and {self.gave_way[NATIVE]}")
-        return self._fast(record, ids[:, 1:], cut)
 
-    def _fast(self, record: Record, targets: Tensor, inner: str | None = None) -> Tensor:
+class _Batch:
+    """The passes over one batch. What several cuts need is computed once."""
+
+    def __init__(self, model: OperatorModel, text: Tensor) -> None:
+        self.model, self.text = model, text
+
+    @cached_property
+    def native(self) -> Logits:
+        return model_logits(self.model, self.text)
+
+    @cached_property
+    def record(self) -> Record:
+        return self.model.emit(self.text)
+
+    def logits(self, cut: str, edit: Edit | None) -> Logits:
+        if cut == NATIVE:
+            return self.native
+        if edit:
+            logits, self.record = recorded_pass(self.model, self.text, edit)
+            return logits
+        # `forward` takes no inner cut, so the readout must run alone, and must match it uncut.
+        if (gap := self._readout_gap) > SAME_RESULT:
+            raise Unsupported(
+                f"{cut} needs the readout alone, whose logits differ from forward's by {gap:.2g}"
+            )
+        logits = self._read(cut)
+        if torch.equal(logits.features, self._uncut.features):
+            raise Unsupported(f"{cut} changes nothing in this model, which may not implement it")
+        return logits
+
+    @cached_property
+    def _uncut(self) -> Logits:
+        return self._read(None)
+
+    @cached_property
+    def _readout_gap(self) -> float:
+        return float(self.native.gaps(self._uncut).nan_to_num(torch.inf).max())
+
+    def _read(self, cut: str | None) -> Logits:
         model = self.model
-        with self.exponentials:
-            features, flat = model.read(record, inner).flatten(0, 1), targets.flatten()
-        try:
-            weight = model.head_weight
-        except Unsupported:
-            losses = scan_vocabulary(model.head, features, flat, model.vocab_size).losses
-        else:
-            losses = affine_losses(model.head, weight, features, flat)
-        return losses.view_as(targets)
-
-    def _by_forward(self, ids: Tensor, edit: Edit | None) -> Tensor:
-        logits = forward_edited(self.model, ids[:, :-1], edit).flatten(0, 1)
-        scan = scan_vocabulary(columns, logits, ids[:, 1:].flatten(), self.model.vocab_size)
-        return scan.losses.view(len(ids), -1)
-
-    def _matches(self, losses: Tensor, ids: Tensor, cut: str, edit: Edit | None) -> bool:
-        positions = losses.shape[1] if cut in WHOLE_ROW_CUTS else CONTROL_POSITIONS
-        truth = self._by_forward(ids[:1, : positions + 1], edit)
-        gap = float((losses[:1, :positions] - truth).abs().mean())
-        if gap <= AGREEMENT:
-            self.matched.add(cut)
-        else:
-            self.gave_way[cut] = f"the fast path differs from forward by {gap:.2g} nats a token"
-        return cut in self.matched
+        features = model.read(Record(*(stream.clone() for stream in self.record)), cut)
+        return logits_of(lambda: model.head(features), self.text.numel(), model.vocab_size)

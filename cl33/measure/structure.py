@@ -1,89 +1,76 @@
-"""Whether information goes only where it should. Each returns the largest change in any logit."""
+"""Tests of whether information goes only where it should. Each measures a change in the logits."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from cl33.errors import AuditError
-from cl33.measure.cuts import ops_off
+from cl33.errors import UnmetAssumption
+from cl33.measure.assumptions import REPEATABLE, SAME_RESULT, require_assumptions
+from cl33.measure.decoding import probe_logits
+from cl33.measure.edits import ops_off
 from cl33.measure.figure import Figure
-from cl33.measure.protocol import Decoder, OperatorModel, forward_edited
+from cl33.measure.logits import Logits, logits_of
+from cl33.measure.protocol import BoundProbe, OperatorModel, model_logits, recorded_pass
+from cl33.record import Record
 
-SWAP_PAIRS = 3
-PROBED_POSITIONS = 256
-
-
-def _gap(a: Tensor, b: Tensor) -> Tensor:
-    """NaN if either holds a NaN, or both the same infinity. In pieces, as logits are large."""
-    pieces = zip(a.flatten(0, -2).split(64), b.flatten(0, -2).split(64), strict=True)
-    return torch.stack([(left - right).abs().max() for left, right in pieces]).max()
+SWITCH_POSITIONS = 256
 
 
-def _largest(gaps: Iterable[Tensor]) -> Figure:
-    return Figure(float(torch.stack(list(gaps)).max()), "logits")
+def other_text(ids: Tensor, rows: list[int], vocab_size: int) -> Tensor:
+    """Returns a text that differs from these rows at every position: far rows, nudged if equal."""
+    text, other = ids[rows].long(), ids[[(row + len(ids) // 2) % len(ids) for row in rows]].long()
+    return torch.where(other == text, (text + 1) % vocab_size, other)
 
 
-def _pair(ids: Tensor, row: int, vocab_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A row, and a text that differs from it at every position: a far row, nudged where equal."""
-    text, other = ids[[row, (row + len(ids) // 2) % len(ids)]].to(device, torch.int64).split(1)
-    return text, torch.where(other == text, (text + 1) % vocab_size, other)
+def gap_figure(gap: float, covered: str, worst: str = "") -> Figure:
+    figure = Figure(gap, "logits")
+    figure.covered, figure.worst = covered, worst
+    return figure
 
 
-@torch.no_grad()
-def bypass(model: OperatorModel, ids: Tensor, device: torch.device) -> Figure:
-    """The swap test: text A run with text B's record must give B's logits."""
+def swap_gaps(
+    model: OperatorModel, text: Tensor, other: Tensor, native: Logits, record: Record
+) -> Tensor:
+    """The swap test: another text, run with this text's record, must give this text's logits.
 
-    def swapped(row: int) -> Tensor:
-        text, other = _pair(ids, row, model.vocab_size, device)
-        logits, record = model.forward(text), model.emit(text)
-        return _gap(logits, forward_edited(model, other, lambda _: record))
-
-    rows = {pair * len(ids) // (2 * SWAP_PAIRS) for pair in range(SWAP_PAIRS)}
-    return _largest(map(swapped, sorted(rows)))
-
-
-@torch.no_grad()
-def future_leak(model: OperatorModel, ids: Tensor, device: torch.device) -> Figure:
-    """Changes a text from some position on: the logits and the record before it must stay.
-
-    The length is kept, because truncating changes the kernels and so the rounding.
+    `native` and `record` are those of `text`. Returns the change at each position, (rows, time).
     """
-    length = ids.shape[1]
-    if length < 2:
-        raise AuditError("rows of one position have no future to leak from")
-    text, other = _pair(ids, 0, model.vocab_size, device)
 
-    def outputs(row: Tensor) -> tuple[Tensor, Tensor]:
-        return model.forward(row), torch.cat(model.emit(row), -1).flatten(2)
+    def swapped(record: Record) -> Logits:
+        return model_logits(model, other, lambda _: Record(*(one.clone() for one in record)))
 
-    before = outputs(text)
-
-    def changed_from(split: int) -> Tensor:
-        after = outputs(torch.cat([text[:, :split], other[:, split:]], 1))
-        pairs = zip(before, after, strict=True)
-        return torch.stack([_gap(old[:, :split], new[:, :split]) for old, new in pairs]).max()
-
-    # An odd split falls inside any power-of-two chunk that attends both ways.
-    return _largest(map(changed_from, sorted({1, min(length // 2 | 1, length - 1), length - 1})))
+    gaps = native.gaps(swapped(record))
+    if gaps.max() > REPEATABLE / 10:
+        # Editing a record may change which kernels run, so both sides are now run with an edit.
+        edited, record = recorded_pass(model, text)
+        gaps, edit_gap = edited.gaps(swapped(record)), float(native.gaps(edited).max())
+        if gaps.max() > REPEATABLE or edit_gap > SAME_RESULT:
+            require_assumptions(lambda ids: model_logits(model, ids), text, other, "the model")
+        if edit_gap > SAME_RESULT and not gaps.max() > REPEATABLE:
+            raise UnmetAssumption(
+                f"an edit that changes nothing moves the model's logits by {edit_gap:.2g}, so its"
+                " edited passes do not show what its plain pass does"
+            )
+    return gaps.view_as(text)
 
 
 @torch.no_grad()
-def probe_side_channel(
-    model: OperatorModel, probe: Decoder, ids: Tensor, device: torch.device
-) -> Figure:
+def probe_side_channel(probe: BoundProbe, text: Tensor, other: Tensor) -> Figure:
     """Decodes a record just after the model emitted it, and again after it read another text."""
-    text, other = _pair(ids[:, :PROBED_POSITIONS], 0, model.vocab_size, device)
-    captured = model.emit(text).captured().flatten(0, 1)
-    fresh = probe.head(probe.read(captured))
-    model.emit(other)
-    return _largest([_gap(fresh, probe.head(probe.read(captured)))])
+    record = probe.emit(text)
+    fresh = probe_logits(probe.decoder, record)
+    probe.emit(other)
+    gap = float(fresh.gaps(probe_logits(probe.decoder, record)).max())
+    return gap_figure(gap, "the first row" if len(text) == 1 else f"the first {len(text)} rows")
 
 
 @torch.no_grad()
 def switch_gap(
     model: OperatorModel, switched: Callable[[Tensor], Tensor], ids: Tensor, device: torch.device
 ) -> Figure:
-    """A model's own ops-off switch against our zeroing of Bs."""
-    text = ids[:1, :PROBED_POSITIONS].to(device, torch.int64)
-    return _largest([_gap(switched(text), forward_edited(model, text, ops_off))])
+    """Compares a model's own ops-off switch with our zeroing of Bs."""
+    text = ids[:1, :SWITCH_POSITIONS].to(device, torch.int64)
+    theirs = logits_of(lambda: switched(text), text.numel(), model.vocab_size)
+    gap = float(theirs.gaps(model_logits(model, text, ops_off)).max())
+    return gap_figure(gap, f"{text.numel()} positions of the first row")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cl33 import algebra
 from cl33.errors import AuditError, Unsupported
-from cl33.measure.figure import Figure, Sums
+from cl33.measure.figure import Figure, Sums, nan_unless_finite
 
 MAX_LENGTH = 1024
 PRECISIONS = {"fp32": torch.float32, "float64": torch.float64}
@@ -57,7 +57,7 @@ def reversal_errors(rotors: Tensor) -> Tensor:
     for step, undo in zip(range(len(rotors), 0, -1), algebra.inverse(rotors).flip(0), strict=True):
         tapes = _unit(undo @ torch.cat([states[step], tapes], dim=2))
     # A state that cancelled to nothing is lost, and a rotor that is not finite is a fault.
-    return (tapes - start).norm(dim=1).nan_to_num(2.0).amax(0) + 0 * rotors.sum()
+    return (tapes - start).norm(dim=1).nan_to_num(2.0).amax(0) + nan_unless_finite(rotors.sum())
 
 
 def _drifts(rotors: Tensor) -> Tensor:
@@ -92,14 +92,15 @@ class Tape:
         """At the full length, with the curve that leads there."""
         errors = self.errors(precision)
         lengths = np.unique(np.geomspace(1, len(errors), 31).round().astype(int))
-        figure = Figure(errors[-1] + 0 * errors.sum(), "error")
+        figure = Figure(errors[-1] + nan_unless_finite(errors.sum()), "error")
         figure.curve = [(int(length), float(errors[length - 1])) for length in lengths]
         return figure
 
     def longest(self, precision: str) -> Figure:
         """Up to this length, every tape comes back within TOLERATED_ERROR."""
         errors = self.errors(precision)
-        return Figure((errors <= TOLERATED_ERROR).cumprod().sum() + 0 * errors.sum(), "length")
+        steps = (errors <= TOLERATED_ERROR).cumprod().sum()
+        return Figure(steps + nan_unless_finite(errors.sum()), "length")
 
     def drift(self, steps: str) -> Figure:
         known = [str(count) for count in DRIFT_STEPS]

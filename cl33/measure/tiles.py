@@ -18,7 +18,7 @@ SHARED_RADIUS = 1e-3
 
 
 class Scan(NamedTuple):
-    """For each position. `losses` is NaN wherever any logit is not finite."""
+    """The results at each position. A loss is NaN wherever any logit is NaN or +∞."""
 
     losses: Tensor  # (n,) float64 nats
     target_logits: Tensor  # (n,)
@@ -34,7 +34,7 @@ def columns(logits: Tensor, vocabulary: slice = slice(None)) -> Tensor:
 def scan_vocabulary(
     head: Head, features: Tensor, targets: Tensor, vocab_size: int, top: int = 0
 ) -> Scan:
-    """features (n, width) and targets (n,), with never more than one tile of logits in memory."""
+    """Scores features (n, width) against targets (n,), with one tile of logits in memory."""
     positions, tokens = CPU_TILE if features.device.type == "cpu" else GPU_TILE
     tiles = [slice(low, min(low + tokens, vocab_size)) for low in range(0, vocab_size, tokens)]
     parts = [
@@ -78,13 +78,14 @@ def _log_sum_exp(logits: Tensor) -> Tensor:
     if low > -SAFE_LOGIT and high < SAFE_LOGIT:
         return logits.exp().sum(1).double().log()
     peak = logits.amax(1, keepdim=True)
-    # Clamped, because exponentials that underflow are slow on a CPU and add nothing.
+    # The logits are clamped, because exponentials that underflow are slow on a CPU and add nothing.
     sums = (logits - peak).clamp_(min=-SAFE_LOGIT).exp_().sum(1).double().log() + peak[:, 0]
-    return torch.where(logits.amin(1).isfinite() & peak[:, 0].isfinite(), sums, torch.nan)
+    # A tile may hold nothing but padding logits of −∞. A NaN or +∞ has made its sum NaN already.
+    return torch.where(peak[:, 0].isneginf(), -torch.inf, sums)
 
 
 def affine_losses(head: Head, weight: Tensor, features: Tensor, targets: Tensor) -> Tensor:
-    """`scan_vocabulary`'s losses for a head that is `weight` and a bias, sparing repeated work.
+    """Returns `scan_vocabulary`'s losses for a head that is `weight` and a bias, with less work.
 
     With Bs at zero, most positions may have the same features up to rounding. Where they lie δ from
     the last position's and no logit can move by more than r = |δ| max|w|, the first-order expansion
@@ -98,7 +99,7 @@ def affine_losses(head: Head, weight: Tensor, features: Tensor, targets: Tensor)
     slope = logits.softmax(0).to(weight.dtype) @ weight
     losses = logits.logsumexp(0) - logits[targets] + (offsets * (slope - weight[targets])).sum(1)
     shared = distances * weight.norm(dim=1).max() <= SHARED_RADIUS
-    rest = ~(shared & logits.isfinite().all())
+    rest = ~(shared & losses.isfinite())
     if rest.any():
         losses[rest] = scan_vocabulary(head, features[rest], targets[rest], len(weight)).losses
     return losses

@@ -1,21 +1,28 @@
-"""The gate: a run against an earlier report."""
+"""The gate: compares a run with a baseline, which is the report of an earlier run."""
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cl33.catalogue import MEASURING
 from cl33.errors import AuditError
 from cl33.report.drift import ABSOLUTE_DRIFT
 from cl33.report.notation import figure_text
-from cl33.report.schema import MEASURING, Report, Row, read_report
+from cl33.report.schema import Report, Row, SliceFacts, read_report
+
+WEIGHT_FILES, SLICE_FILES = (".pt", ".pth", ".safetensors"), (".npy", ".npz")
+# A figure that was the paper's, or our threshold, must not quietly become the bundle's own.
+BASIS_STRENGTH = {"frozen": 0, "ours": 1, "arithmetic": 2, "paper": 2}
 
 
 @dataclass
 class Comparison:
-    regressions: list[str] = field(default_factory=list)
-    changes: list[str] = field(default_factory=list)  # told, but no failure
+    regressions: list[str] = field(default_factory=list)  # One line for each result.
+    changes: list[str] = field(default_factory=list)  # These are shown, and fail nothing.
     not_compared: list[str] = field(default_factory=list)
-    compared: int = 0
+    compared: int = 0  # The measured figures that both runs have.
 
 
 def read_baseline(path: Path, ledger_name: str) -> Report:
@@ -30,77 +37,139 @@ def read_baseline(path: Path, ledger_name: str) -> Report:
     return baseline
 
 
-def compare(old: Report, new: Report, ledger_keys: set[str]) -> Comparison:
-    """`ledger_keys` tells a row that this run left out from one that no longer exists."""
+def compare(
+    old: Report, new: Report, ledger_keys: set[str], core_keys: set[str] | None = None
+) -> Comparison:
+    """`ledger_keys` tells a result that this run left out from one that no longer exists.
+
+    `core_keys` are the entries that `-m core` now selects.
+    """
     result = Comparison()
     rows = {row.id: row for row in new.rows}
     for before in old.rows:
+        key = before.id.removesuffix(f"-{before.device}")
+        key = key if key in ledger_keys else re.sub(r"\[.*\]$", "", key)  # Drop any parameters.
         if after := rows.pop(before.id, None):
-            result.compared += before.kind in MEASURING
-            regressions = _regressions(before, after)
-            result.regressions += [f"{before.id}: {line}" for line in regressions]
-            if not regressions and before.verdict != after.verdict:
+            both_measured = before.measured is not None and after.measured is not None
+            result.compared += both_measured and before.kind in MEASURING
+            if found := regression(before, after, old.slices, new.slices):
+                result.regressions.append(f"{before.id}: {found}")
+            elif before.verdict != after.verdict:
                 result.changes.append(f"{before.id}: {before.verdict} → {after.verdict}")
-            elif not regressions and before.expected != after.expected:
+            elif before.expected != after.expected:
                 result.changes.append(f"{before.id}: expected {before.expected} → {after.expected}")
-        elif before.id.removesuffix(f"-{before.device}") in ledger_keys:
-            result.not_compared.append(before.id)
-        elif before.measured is not None:
-            result.regressions.append(f"{before.id}: {before.verdict} → missing from the ledger")
+        elif key not in ledger_keys:
+            found_in = result.changes if before.verdict == "unmeasured" else result.regressions
+            found_in.append(f"{before.id}: {before.verdict} → missing from the ledger")
+        elif core_keys is not None and key not in core_keys and _was_core(before, old):
+            result.regressions.append(f"{before.id}: no longer part of the core audit")
         else:
-            result.changes.append(f"{before.id}: {before.verdict} → missing from the ledger")
+            result.not_compared.append(before.id)
     result.changes += [f"{name}: new row" for name in rows]
 
-    def changed(kind: str, before: dict[str, str], after: dict[str, str], width: int) -> None:
-        result.changes += [
-            f"{kind}{name}: {before[name][:width]} → {after[name][:width]}"
-            for name in sorted(before.keys() & after.keys())
-            if before[name] != after[name]
-        ]
-
-    ledgers = [{"ledger": report.bundle.ledger_sha256} for report in (old, new)]
-    changed("sha256 of ", old.bundle.files | ledgers[0], new.bundle.files | ledgers[1], 12)
-    changed("", old.environment, new.environment, 80)
+    hashes = [
+        report.bundle.files | {"ledger": report.bundle.ledger_sha256} for report in (old, new)
+    ]
+    result.changes += [f"sha256 of {line}" for line in _differences(hashes[0], hashes[1], 12)]
+    result.changes += _differences(old.environment, new.environment, 80)
+    if weights := changed_files(old, new.bundle.files, WEIGHT_FILES):
+        line = f"the weights differ from the baseline's ({', '.join(weights)})"
+        if result.regressions and is_another_model(old, new.bundle.files):
+            cure = "if that is intended, write a new baseline"
+            return Comparison([f"{line}, and so do the slices; {cure}"], compared=result.compared)
+        result.changes.insert(0, line)
     return result
 
 
+def changed_files(old: Report, hashes: Mapping[str, str], suffixes: tuple[str, ...]) -> list[str]:
+    known = old.bundle.files
+    names = (name for name in sorted(known.keys() & hashes.keys()) if name.endswith(suffixes))
+    return [name for name in names if known[name] != hashes[name]]
+
+
+def is_another_model(old: Report, hashes: Mapping[str, str]) -> bool:
+    """With other weights and other slices, single figures say nothing, so one line is enough."""
+    return all(changed_files(old, hashes, kind) for kind in (WEIGHT_FILES, SLICE_FILES))
+
+
 def figure_gap(one: Row, other: Row) -> float:
-    """How far apart two measured figures are, beyond their ties."""
+    """Returns how far apart two measured figures are, beyond their ties."""
     (low, high), (other_low, other_high) = (
         row.ties or (row.measured or 0.0,) * 2 for row in (one, other)
     )
     return max(0.0, other_low - high, low - other_high)
 
 
-def _regressions(old: Row, new: Row) -> list[str]:
-    found = []
-    if (old.verdict == "pass" and new.verdict != "pass") or (
-        old.measured is not None and new.measured is None
-    ):
-        found.append(f"{old.verdict} → {new.verdict}")
-    elif old.verdict == "pass" and new.on_miss and not old.on_miss:
-        found.append(f"passed, and is now marked {new.on_miss}")
-    if old.measured is None or new.measured is None:
-        return found
+def regression(
+    old: Row, new: Row, old_slices: Mapping[str, SliceFacts], new_slices: Mapping[str, SliceFacts]
+) -> str:
+    """Returns every way in which a result is worse or weaker than the baseline's, or ""."""
+    if other := _other_subject(old, new, old_slices, new_slices):
+        return f"no longer the same check: {other}"
+    found = _worse_verdict(old, new)
+    if old.measured is not None and new.measured is not None:
+        found += _moved(old, new, old.measured, new.measured) + _looser_entry(old, new)
+    return "; ".join(found)
 
+
+def _other_subject(
+    old: Row, new: Row, old_slices: Mapping[str, SliceFacts], new_slices: Mapping[str, SliceFacts]
+) -> str:
+    for name in ("claim", "checkpoint", "of"):
+        if getattr(old, name) != getattr(new, name):
+            return f"{name} {getattr(old, name)} → {getattr(new, name)}"
+    before, after = old_slices.get(old.slice or ""), new_slices.get(new.slice or "")
+    if before is None or after is None or new.measured is None or old.measured is None:
+        return "" if old.slice == new.slice else f"slice {old.slice} → {new.slice}"
+    texts = [f"{one.rows} × {one.length} ids, {one.sha256[:12]}" for one in (before, after)]
+    same = (before.sha256, before.rows) == (after.sha256, after.rows)
+    return "" if same else f"its slice has other ids: {texts[0]} → {texts[1]}"
+
+
+def _worse_verdict(old: Row, new: Row) -> list[str]:
+    # Release 0.2 counted a check that cannot fail as a pass. Its range is still compared.
+    recounted = new.cannot_fail and not old.statement
+    lost_pass = old.verdict == "pass" and new.verdict != "pass" and not recounted
+    if lost_pass or (old.measured is not None and new.measured is None):
+        return [f"{old.verdict} → {new.verdict}"]
+    if new.on_miss and new.on_miss != old.on_miss:
+        return [f"was {old.verdict}, and is now marked {new.on_miss}"]
+    return []
+
+
+def _moved(old: Row, new: Row, before: float, after: float) -> list[str]:
     # The stricter tolerance holds, or one change could move a figure and excuse it too.
     drift = min(old.drift, new.drift)
-    # A relative tolerance grows with its figure, which is no widening.
-    growth = abs(new.measured / old.measured) if old.measured else 1.0
-    growth = 1.0 if new.unit in ABSOLUTE_DRIFT else max(1.0, growth)
     if figure_gap(old, new) > drift:
-        before, after = (figure_text(value, new.unit) for value in (old.measured, new.measured))
-        moved = (
-            f"moved by {new.measured - old.measured:+.3g}, over its drift tolerance of {drift:g}"
-        )
-        found.append(f"{before} → {after}: {moved}")
-    elif new.drift > 1.05 * growth * old.drift + 1e-12:
-        found.append(f"drift tolerance widened: {old.drift:g} → {new.drift:g}")
+        figures = " → ".join(figure_text(value, new.unit) for value in (before, after))
+        return [f"{figures}: moved by {after - before:+.3g}, over its drift tolerance of {drift:g}"]
+    # A relative tolerance grows with its figure, which is no widening.
+    growth = max(1.0, abs(after / before)) if before and new.unit not in ABSOLUTE_DRIFT else 1.0
+    if new.drift > 1.05 * growth * old.drift + 1e-12:
+        return [f"drift tolerance widened: {old.drift:g} → {new.drift:g}"]
+    return []
+
+
+def _looser_entry(old: Row, new: Row) -> list[str]:
+    found = []
     if _is_looser(old.low, new.low, -1) or _is_looser(old.high, new.high, 1):
-        found.append(f"expected range widened or moved: {_range(old)} → {_range(new)}")
+        ranges = " → ".join(row.expected or "none" for row in (old, new))
+        found.append(f"expected range widened or moved: {ranges}")
+    elif new.overruled and new.overruled not in (old.overruled, old.expected):
+        found.append(f"expected range widened past our limit: {old.expected} → {new.overruled}")
     if _is_looser(old.fail_below, new.fail_below, -1) and new.on_miss:
         found.append(f"fail_below lowered: {old.fail_below} → {new.fail_below}")
+    if _is_looser(old.caution_above, new.caution_above, 1):
+        found.append(f"caution_above raised: {old.caution_above} → {new.caution_above}")
+    if BASIS_STRENGTH.get(new.basis, 0) < BASIS_STRENGTH.get(old.basis, 0):
+        found.append(f"basis {old.basis} → {new.basis}")
+    if old.kind == "arithmetic" and _is_looser(_spread(old), _spread(new), 1):
+        found.append("its terms are given with fewer digits")
     return found
+
+
+def _spread(row: Row) -> float:
+    return row.ties[1] - row.ties[0] if row.ties else 0.0
 
 
 def _is_looser(old: float | None, new: float | None, outwards: int) -> bool:
@@ -109,5 +178,14 @@ def _is_looser(old: float | None, new: float | None, outwards: int) -> bool:
     return (new - old) * outwards > 0 and not math.isclose(old, new, rel_tol=1e-9)
 
 
-def _range(row: Row) -> str:
-    return row.expected or "none"
+def _was_core(row: Row, report: Report) -> bool:
+    """Release 0.2 did not mark core results, but its command says when a run held no others."""
+    return row.core or (report.command.endswith(" -m core") and row.kind in MEASURING)
+
+
+def _differences(before: Mapping[str, str], after: Mapping[str, str], width: int) -> list[str]:
+    return [
+        f"{name}: {before[name][:width]} → {after[name][:width]}"
+        for name in sorted(before.keys() & after.keys())
+        if before[name] != after[name]
+    ]

@@ -65,6 +65,11 @@ class Row(BaseModel):
     part: str = Field(default="", description='The part of the paper, such as "Claim 1".')
     statement: str = Field(default="", description="The claim in one sentence.")
     covered: str = Field(default="", description='What a check looked at, such as "all 24 rows".')
+    core: bool = Field(default=False, description="Whether `-m core` selects it.")
+    caution_above: Finite | None = None
+    overruled: str = Field(
+        default="", description="The ledger's range, where our limit replaced it."
+    )
     cannot_fail: bool = Field(
         default=False, description="It holds by construction, so it is not counted as a pass."
     )

@@ -1,6 +1,7 @@
 """A bundle with its ledger. Opening one reads two small text files, and does not import torch."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +12,14 @@ from cl33.bundle.download import pinned_tree
 from cl33.bundle.files import read_text
 from cl33.bundle.ledger import Ledger, published_release, read_ledger
 from cl33.bundle.manifest import LEDGER
+from cl33.bundle.overlap import overlap_caution
 from cl33.bundle.release import PUBLISHED, REFERENCE, folder_name, has_release_names
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError
+from cl33.runtime.memo import Memo
+from cl33.runtime.provenance import Provenance
 
 if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
@@ -32,9 +36,8 @@ class Bundle:
     ) -> None:
         self.name, self.tree, self.ledger, self.ledger_path = name, tree, ledger, ledger_path
         self.settings = settings or Settings()
-        self.slices: dict[str, Slice] = {}
         self.subjects: dict[tuple[str, str], Subject] = {}
-        self._slice_failures: dict[str, AuditError] = {}
+        self._slices = Memo()
 
     @classmethod
     def open(
@@ -60,21 +63,19 @@ class Bundle:
 
     @cached_property
     def ledger_sha256(self) -> str:
-        """Of its text, so that line endings do not count."""
+        """The hash of the ledger's text, in which line endings do not count."""
         return hashlib.sha256(read_text(self.ledger_path).encode()).hexdigest()
 
     def file(self, name: str) -> File:
         return File(self.tree, name)
 
     def slice(self, name: str) -> Slice:
-        if name not in self.slices and name not in self._slice_failures:
-            try:
-                self.slices[name] = self._read_slice(name)
-            except AuditError as error:
-                self._slice_failures[name] = error
-        if name in self._slice_failures:
-            raise self._slice_failures[name]
-        return self.slices[name]
+        return self._slices.once(name, lambda: self._read_slice(name))
+
+    @property
+    def slices(self) -> dict[str, Slice]:
+        """The slices that have been read so far."""
+        return {str(name): one for name, one in self._slices.items() if isinstance(one, Slice)}
 
     def _read_slice(self, name: str) -> Slice:
         if not (entry := self.ledger.slices.get(name)):
@@ -89,7 +90,7 @@ class Bundle:
     def subject(
         self, checkpoint: str | None = None, slice: str | None = None, device: str = "cpu"
     ) -> "Subject":
-        """By the ledger's names. With no checkpoint named, the ledger's first."""
+        """Finds a checkpoint and a slice by the ledger's names. The default is its first model."""
         from cl33.runtime.subject import Subject
 
         checkpoint = checkpoint or next(iter(self.ledger.checkpoints), "")
@@ -104,8 +105,45 @@ class Bundle:
         subject = self.subjects[checkpoint, device]
         return subject.on(self.slice(slice)) if slice else subject
 
+    def unload_all_but(self, checkpoint: str | None = None, device: str | None = None) -> None:
+        """Frees the other models' weights. What they measured is kept."""
+        for key, subject in self.subjects.items():
+            if key != (checkpoint, device):
+                subject.weights.unload()
+
+    def overlap(self, rows: Slice) -> str:
+        """Returns a caution if a slice shares long runs of tokens within itself or with another."""
+        others = {}
+        for name, entry in self.ledger.slices.items():
+            if entry.file and not rows.name.startswith(entry.file):
+                with suppress(AuditError):  # A damaged slice has a result of its own.
+                    others.setdefault(entry.file, self.slice(name))
+        return overlap_caution(rows, list(others.values()))
+
+    def provenance(self) -> Provenance:
+        done = Provenance(self.tree.found, self.slices)
+        for subject in self.subjects.values():
+            done.add(subject)
+        return done
+
+    def paper_not_under_test(self) -> str:
+        """Returns a warning if this looks like the release, but has none of the paper's figures."""
+        entries = self.ledger.rows.values()
+        if not has_release_names(self.tree) or any(one.basis == "paper" for one in entries):
+            return ""
+        return (
+            "this folder has the release's file names, but its ledger holds its own figures, so"
+            " the paper's figures are NOT under test; --ledger published tests those"
+        )
+
+    def limitations(self) -> list[str]:
+        """Returns what a reader of any report on this bundle should know."""
+        has_probe = any(entry.probe for entry in self.ledger.checkpoints.values())
+        no_probe = "" if has_probe else "this bundle has no probe, so only Claim 1 is audited"
+        return list(filter(None, [self.paper_not_under_test(), no_probe]))
+
     def _adapter(self) -> Path | None:
-        """One named by a flag is the user's own. One named by a ledger is code like any other."""
+        """An adapter named by a flag is the user's own. One in a ledger must first be trusted."""
         name = self.ledger.adapter
         if self.settings.adapter or not name:
             return self.settings.adapter

@@ -1,20 +1,28 @@
-"""Drives a pass over a slice: batches, progress, and the sums that it leaves behind."""
+"""Drives a pass over a slice: its batches, its progress, and the sums that it leaves behind."""
 
+import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
-from cl33 import __version__
+import cl33
 from cl33.bundle.slices import Slice
 from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
-from cl33.measure.devices import precision, use_true_fp32
+from cl33.measure.devices import device_name, precision, use_true_fp32
 from cl33.measure.figure import Sums
+from cl33.runtime.memo import Memo
 from cl33.runtime.sums import RowSums
 from cl33.runtime.weights import Weights
 
+T = TypeVar("T")
 DECODING = "decoding "
 
 
@@ -23,65 +31,108 @@ class Passes:
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self.sums: dict[tuple[Slice, str], RowSums] = {}
-        self.failures: dict[tuple[Slice, str], Exception] = {}
-        self.planned: dict[str, set[str]] = {}  # slice name → the cuts that will be asked for
-        self.resumed: dict[str, list[int]] = {}  # pass → the rows that came from --resume
+        self.results = Memo()
+        self.resume_folder = weights.settings.resume
+        self.planned: dict[str, set[str]] = {}  # The cuts that will be asked for, by slice name.
+        self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
         self.notes: dict[str, None] = {}
+        self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
     def of(self, rows: Slice, work: str) -> RowSums:
-        """`work` is a cut, after DECODING if it is the probe's."""
-        if (rows, work) not in self.sums:
-            weights, folder = self.weights, self.weights.settings.resume
-            key = {}
-            if folder:
-                use_true_fp32()
-                key = weights.fingerprint(with_probe=work.startswith(DECODING)) | precision()
-                key |= {"ids": rows.sha256, "shape": str(rows.ids.shape), "work": work}
-                key |= {"cl33": __version__, "torch": torch.__version__}
-                key |= {"device": str(weights.device)}
-            self.sums[rows, work] = sums = RowSums(len(rows.ids), folder, key)
-            if sums.reused:
-                what = f"{weights.name} on {rows.name}, {work}"
-                self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
-                self.notes[f"{what}: {sums.reused} of {sums.rows} rows come from --resume"] = None
-        return self.sums[rows, work]
+        """Returns the sums of a pass so far. `work` is a cut, after DECODING for the probe's."""
+        return self.results.once((rows, work), lambda: self._open_sums(rows, work))
 
-    def run(
-        self, rows: Slice, missing: set[int], label: str, step: Callable[[list[int]], None]
-    ) -> None:
-        """Calls `step` on each batch of the missing rows. A batch that does not fit is halved."""
-        todo, device = sorted(missing), self.weights.device
-        size = self.weights.batch_rows(rows.ids.shape[1])
+    def _open_sums(self, rows: Slice, work: str) -> RowSums:
+        weights, folder = self.weights, self.resume_folder
+        sums = RowSums(len(rows.ids), folder, self._resume_key(rows, work) if folder else {})
+        if sums.reused:
+            what = f"{weights.name} on {rows.name}, {work}"
+            self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
+            self.notes[f"{what}: {sums.reused} of {sums.rows} rows come from --resume"] = None
+        return sums
+
+    def _resume_key(self, rows: Slice, work: str) -> dict[str, str]:
+        """Names everything that the sums depend on."""
+        use_true_fp32()
+        device = self.weights.device
+        key = self.weights.fingerprint(with_probe=work.startswith(DECODING)) | precision()
+        key |= {"ids": rows.sha256, "shape": str(rows.ids.shape), "work": work}
+        key |= {"cl33": _own_code_sha256(), "torch": torch.__version__}
+        key |= {"transformers": metadata.version("transformers")}
+        onednn = device.type == "cpu" and fastest_products().uses_onednn
+        return key | {"device": f"{device} {device_name(device)}", "onednn": str(onednn)}
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Inside it, nothing that was measured before is read, and nothing measured is kept."""
+        kept = self.results, self.resume_folder, self.planned
+        self.results, self.resume_folder, self.planned = Memo(), None, {}
+        try:
+            yield
+        finally:
+            self.results, self.resume_folder, self.planned = kept
+
+    def fitting(self, rows: Slice, work: Callable[[int], T]) -> T:
+        """Calls `work` with the slice's batch size, which is halved until the work fits."""
+        length = rows.ids.shape[1]
+        if length not in self._batch_sizes:
+            self._batch_sizes[length] = self.weights.batch_rows(length)
+        use_true_fp32()
+        with torch.no_grad(), self._products as products:
+            try:
+                return work(self._batch_sizes[length])
+            except torch.OutOfMemoryError as error:
+                if self._batch_sizes[length] == 1:
+                    cause = "one row does not fit in memory"
+                    raise AuditError(f"{self.weights.device}: {cause}") from error
+            finally:
+                if products.fallback_reason:
+                    self.notes[products.fallback_reason] = None
+        self._batch_sizes[length] = min(self._batch_sizes[length], len(rows.ids) + 1) // 2
+        return self.fitting(rows, work)
+
+    @cached_property
+    def _products(self) -> fastest_products:
+        return fastest_products()
+
+    def progress(self, rows: Slice, label: str, total: int, unit: str = "row") -> Any:
         live = sys.stderr.isatty()
-        progress = tqdm(
-            total=len(todo),
+        return tqdm(
+            total=total,
             desc=ascii(f"{self.weights.name} on {rows.name}: {label}")[1:-1],
-            unit="row",
+            unit=unit,
             delay=2 if live else 15,
             mininterval=0.5 if live else 30,
             leave=not live,
         )
-        use_true_fp32()
-        with progress, torch.no_grad(), fastest_products() as products:
+
+    def run(
+        self, rows: Slice, missing: set[int], label: str, step: Callable[[list[int]], None]
+    ) -> None:
+        """Calls `step` on each batch of the missing rows."""
+        todo = sorted(missing)
+
+        def next_batch(size: int) -> None:
+            step(batch := todo[:size])
+            del todo[:size]
+            progress.update(len(batch))
+
+        with self.progress(rows, label, len(todo)) as progress:
             while todo:
-                try:
-                    step(todo[:size])
-                except torch.OutOfMemoryError as error:
-                    if size == 1:
-                        raise AuditError(f"{device}: one row does not fit in memory") from error
-                    size //= 2
-                    continue
-                progress.update(len(todo[:size]))
-                todo = todo[size:]
-        if products.gave_way:
-            self.notes[products.gave_way] = None
+                self.fitting(rows, next_batch)
 
     def table(self, rows: Slice, work: str, measure: Callable[[list[int]], Sums]) -> Sums:
-        """(rows, values), from `measure` on each batch of the rows that are not done yet."""
+        """Returns (rows, values), calling `measure` on each batch that is not done yet."""
         sums = self.of(rows, work)
         if missing := sums.missing():
             if work.startswith(DECODING):
-                _ = self.weights.probe  # bound outside the pass, whose back end would disguise it
+                _ = self.weights.probe  # Inside a pass, the faster products would disguise it.
             self.run(rows, missing, work, lambda batch: sums.add(batch, measure(batch)))
         return sums.table()
+
+
+@cache
+def _own_code_sha256() -> str:
+    """A checkout's version number stays the same while its model or measuring code is edited."""
+    sources = sorted(Path(cl33.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,9 +1,10 @@
 """The subject of a claim: one checkpoint on one device, looking at one slice."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -17,14 +18,18 @@ from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
 from cl33.bundle.tokenizer import VOCABULARY, count_bytes, tokenizer_of
 from cl33.bundle.tree import File
+from cl33.cuts import NATIVE, cut_named
 from cl33.errors import AuditError, IntegrityError, Unsupported
-from cl33.measure import structure
-from cl33.measure.cuts import NATIVE, Edits
-from cl33.measure.decoding import Decoding, Reader
+from cl33.measure import causality, structure
+from cl33.measure.assumptions import CHECKED_POSITIONS, require_assumptions
+from cl33.measure.decoding import Decoding, decode_rows, probe_logits
+from cl33.measure.edits import Edits
 from cl33.measure.figure import Figure, Sums
-from cl33.measure.protocol import Decoder, OperatorModel
-from cl33.measure.scoring import Score, Scorer
-from cl33.record import INNER_CUTS, Record
+from cl33.measure.logits import Logits
+from cl33.measure.protocol import Decoder, OperatorModel, model_logits
+from cl33.measure.scoring import SWAP, Score, Scorer
+from cl33.model.probe import Probe
+from cl33.record import Record
 from cl33.runtime.passes import DECODING, Passes
 from cl33.runtime.weights import Weights
 
@@ -97,72 +102,73 @@ class Subject:
         return torch.from_numpy(rows.ids)
 
     def batch(self, rows: list[int]) -> Tensor:
-        """Some of the slice's rows, as the model takes them."""
+        """Returns some of the slice's rows, as the model takes them."""
         return self._once("ids", lambda: self.ids)[rows].to(self.device, torch.int64)
 
     def plan(self, *cuts: str) -> None:
-        """The next pass over this slice will make these cuts too, on one run of the emitter."""
+        """Adds these cuts to the next pass over this slice, so that they share what they can."""
         self.passes.planned.setdefault(self.slice.name, set()).update(cuts)
 
     def score(self, cut: str = NATIVE) -> Score:
-        """Next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
+        """Measures next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
+        nats = self._scored(cut_named(cut).name)[:, 0]
+        return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0))
+
+    def ratio(self, cut: str) -> Figure:
+        """Returns perplexity under a cut over native perplexity, paired by row."""
+        self.plan(NATIVE)
+        return self.score(cut).perplexity / self.score().perplexity
+
+    def _scored(self, cut: str) -> Sums:
         passes, rows = self.passes, self.slice
         if rows.ids.shape[1] < 2:
             raise IntegrityError(f"{rows.name}: rows of one id have no next token to score")
-        if (rows, cut) not in passes.failures and passes.of(rows, cut).missing():
+        if passes.of(rows, cut).missing():
+            self._require_assumptions()
             self._score_pass({cut, *passes.planned.pop(rows.name, ())})
-        if (rows, cut) in passes.failures:
-            raise passes.failures[rows, cut]
-        nats = passes.of(rows, cut).table()[:, 0]
-        return Score(nats, np.full(len(nats), rows.ids.shape[1] - 1.0))
-
-    def ratio(self, cut: str) -> Figure:
-        """Perplexity under a cut over native perplexity, paired by row."""
-        self.plan(NATIVE)
-        return self.score(cut).perplexity / self.score().perplexity
+        return passes.of(rows, cut).table()
 
     def _score_pass(self, cuts: set[str]) -> None:
         passes, rows = self.passes, self.slice
         scorer = Scorer(self.model, self.ids, self.device)
-        missing = {cut: passes.of(rows, cut).missing() for cut in sorted(cuts)}
+        sound = [cut for cut in sorted(cuts) if not passes.results.failed((rows, cut))]
+        missing = {cut: passes.of(rows, cut).missing() for cut in sound}
 
         def step(batch: list[int]) -> None:
-            due = [cut for cut in missing if (rows, cut) not in passes.failures]
-            due = [cut for cut in due if not missing[cut].isdisjoint(batch)]
-            for cut, result in (scorer.nats(batch, due) if due else {}).items():
+            due = [cut for cut in missing if not missing[cut].isdisjoint(batch)]
+            for cut, result in scorer.nats(batch, due).items():
                 if isinstance(result, Exception):
-                    passes.failures[rows, cut] = result
+                    passes.results[rows, cut] = result
+                    del missing[cut]
                 else:
                     passes.of(rows, cut).add(batch, result)
 
-        label = ", ".join(missing) if len(missing) < 3 else f"{len(missing)} cuts"
+        label = ", ".join(missing) if len(missing) < 4 else f"{len(missing)} cuts"
         passes.run(rows, set().union(*missing.values()), label, step)
-        for reason in dict.fromkeys(scorer.gave_way.values()):
-            passes.notes[f"{self.weights.name}: whole passes were scored, as {reason}"] = None
 
     def decode(self, cut: str = NATIVE) -> Decoding:
-        """The probe's reading of every position, from the record under a cut."""
+        """Reads every position back with the probe, from the record under a cut."""
         rows = self.slice
-        if cut in INNER_CUTS:
+        if cut_named(cut).edit == "inner":
             raise AuditError(f"{cut} is inside the readout, which the probe does not use")
 
-        def measure(batch: list[int]) -> Sums:
-            emit = self.weights.probe.emit
-            edits = self._once("edits", lambda: Edits(lambda some: emit(self.batch(some)), count))
-            edit, ids = edits.of(cut, batch), self.batch(batch)
-            return self.read_back(edit(emit(ids)) if edit else emit(ids), ids)
+        def emit(batch: list[int]) -> Record:
+            return self.weights.probe.emit(self.batch(batch))
 
-        count = len(rows.ids)
+        def measure(batch: list[int]) -> Sums:
+            edits = Edits(emit, len(rows.ids))
+            if cut_named(cut).edit == "mean":
+                edits.mean = self._once("mean record", lambda: edits.mean)
+            edit, record = edits.of(cut, batch), emit(batch)
+            return self.read_back(edit(record) if edit else record, self.batch(batch))
+
+        if self.passes.of(rows, DECODING + cut).missing():
+            self._require_assumptions(of_probe=True)
         return Decoding(self.passes.table(rows, DECODING + cut, measure), rows.ids, rows.sources)
 
     def read_back(self, record: Record, ids: Tensor) -> Sums:
-        """`decode_rows` with this subject's probe."""
-        reader = self.weights.once("reader", lambda: Reader(self.probe))
-        sums = reader(record, ids)
-        if not reader.tiled:
-            cause = "its tiled head differs from whole logits, so those were used"
-            self.passes.notes[f"{self.weights.name}'s probe: {cause}"] = None
-        return sums
+        """Calls `decode_rows` with this subject's probe."""
+        return decode_rows(self.probe, record, ids)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -186,7 +192,7 @@ class Subject:
         return Figure.pooled(nats / np.log(2), np.array(sizes), "bits")
 
     def unseen_by_probe(self) -> NDArray[np.bool_]:
-        """(rows, time): where the slice has a token that the probe was never trained on."""
+        """Marks the positions, (rows, time), whose token the probe was never trained on."""
         seen = self.weights.probe_checkpoint.metadata.get("seen_tokens")
         if not isinstance(seen, Tensor):
             raise Unsupported("the probe's file does not say which tokens it was trained on")
@@ -196,27 +202,82 @@ class Subject:
         return stored_top1(self.weights.probe_checkpoint, source)
 
     def bypass(self) -> Figure:
-        """The swap test's largest change in a logit."""
-        return self._structure(structure.bypass)
+        """Runs the swap test on every row, and returns the largest change in a logit."""
+        gaps, positions = self._scored(SWAP).T
+        row = int(gaps.argmax())
+        position = int(positions[row])
+        token = self.slice.ids[row, position]
+        worst = f"the largest change is in row {row}, at position {position} (token {token})"
+        covered = f"all {len(gaps):,} rows" if len(gaps) > 1 else "the one row"
+        return structure.gap_figure(gaps[row], covered, worst)
 
     def future_leak(self) -> Figure:
-        return self._structure(structure.future_leak)
+        """Runs the causality test, and returns the largest change before a split."""
+
+        def measure(size: int) -> Figure:
+            ids, exhaustive = self.ids[:, :-1], self.weights.settings.exhaustive
+            trials = causality.plan_trials(*ids.shape, size, seed, exhaustive)
+            total = sum(len(trial.passes) for trial in trials)
+            with self.passes.progress(self.slice, "causality", total, "pass") as progress:
+                return causality.future_leak(self.model, ids, self.device, trials, progress.update)
+
+        # Whoever makes a checkpoint cannot know beforehand which splits its hash will draw.
+        source = self.weights.source
+        seed = crc32((source if isinstance(source, str) else source.sha256).encode())
+        self._require_assumptions()
+        return self._once("causality", lambda: self.passes.fitting(self.slice, measure))
+
+    def require_causal(self) -> None:
+        """Refuses a model that plainly sees later tokens, such as a masked LM."""
+        self.passes.results.once(
+            "causal", lambda: causality.require_causal(self.model, self.device, self.weights.name)
+        )
 
     def probe_side_channel(self) -> Figure:
-        return structure.probe_side_channel(self.model, self.probe, self.ids, self.device)
+        """Returns how far the probe's logits move when the model has since read another text."""
+        self._require_assumptions(of_probe=True)
+        probe = self.weights.probe
+        figure = self.passes.fitting(
+            self.slice, lambda size: structure.probe_side_channel(probe, *self._first_pair(size))
+        )
+        if isinstance(probe.decoder, Probe):
+            figure.cannot_fail = "the probe's weights run in our own class, which keeps no state"
+        return figure
 
     def switch_gap(self) -> Figure:
-        """How far the model's own ops-off switch is from zeroing Bs."""
+        """Returns how far the model's own ops-off switch is from zeroing Bs."""
         if (switch := self.weights.binding.switch) is None:
             raise Unsupported("the model has no ops-off switch of its own")
+        self._require_assumptions()
         return structure.switch_gap(self.model, switch.logits, self.ids[:, :-1], self.device)
 
-    def untrained(self) -> AbstractContextManager[None]:
-        return self.weights.untrained()
+    @contextmanager
+    def untrained(self) -> Iterator[None]:
+        """Inside it the model has fresh random weights, and none of the trained model's results."""
+        with self.weights.untrained(), self.passes.set_aside():
+            yield
 
-    def _structure(self, test: Callable[[OperatorModel, Tensor, torch.device], Figure]) -> Figure:
-        return self._once(test.__name__, lambda: test(self.model, self.ids[:, :-1], self.device))
+    def _require_assumptions(self, of_probe: bool = False) -> None:
+        model, probe = self.model, self.weights.probe if of_probe else None
+        what = f"{self.weights.name}{' with its probe' * of_probe}"
+
+        def run(ids: Tensor) -> Logits:
+            return (
+                probe_logits(probe.decoder, probe.emit(ids)) if probe else model_logits(model, ids)
+            )
+
+        def check(size: int) -> None:
+            length = min(CHECKED_POSITIONS, self.slice.ids.shape[1] - (not of_probe))
+            require_assumptions(run, *self._first_pair(size, max(1, length)), what)
+
+        self._once(f"assumptions of {what}", lambda: self.passes.fitting(self.slice, check))
+
+    def _first_pair(self, size: int, length: int | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the slice's first batch, and a text that differs from it at every position."""
+        rows = list(range(min(size, len(self.slice.ids))))
+        other = structure.other_text(self.ids, rows, self.model.vocab_size).to(self.device)
+        return self.batch(rows)[:, :length].contiguous(), other[:, :length].contiguous()
 
     def _once(self, name: str, make: Callable[[], T]) -> T:
-        """For this checkpoint and this slice."""
-        return self.weights.once(f"{name} {self.slice.sha256} {self.slice.ids.shape}", make)
+        """Remembers a result of this checkpoint on this slice."""
+        return self.passes.results.once((name, self.slice), make)

@@ -12,7 +12,10 @@ from cl33.measure.figure import Sums
 
 
 class RowSums:
-    """One pass. On disk it is a file named by all that the sums depend on, a checked line a row."""
+    """The sums of one pass. On disk, each row is a line with a checksum.
+
+    The file's name is a hash of `key`, which names everything that the sums depend on.
+    """
 
     def __init__(self, rows: int, folder: Path | None, key: dict[str, str]) -> None:
         self.rows = rows
@@ -41,11 +44,11 @@ class RowSums:
         bodies = (json.dumps([row, *values.tolist()]).encode() for row, values in fresh.items())
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab") as file:  # the newline comes first, to end a cut-off line
+            with self.path.open("ab") as file:  # The newline comes first, to end a cut-off line.
                 file.write(b"".join(b"\n" + self._check(body) + b" " + body for body in bodies))
         except OSError as error:
             raise AuditError(f"{self.path.parent}: cannot write: {first_line(error)}") from error
 
     def table(self) -> Sums:
-        """(rows, values)."""
+        """Returns the sums of all rows, (rows, values)."""
         return np.stack([self.done[row] for row in range(self.rows)])

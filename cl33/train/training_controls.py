@@ -12,9 +12,9 @@ from torch import Tensor
 from cl33.bundle.files import read_toml
 from cl33.bundle.manifest import sha256
 from cl33.bundle.slice_making import spread_rows
+from cl33.cuts import NATIVE
 from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
-from cl33.measure.cuts import NATIVE
 from cl33.measure.devices import available_device, batch_rows, device_name, use_true_fp32
 from cl33.measure.protocol import OperatorModel
 from cl33.measure.scoring import Scorer

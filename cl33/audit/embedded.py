@@ -1,0 +1,78 @@
+"""Runs the claims of an open bundle inside this process, and hands back what they measured."""
+
+import io
+from collections.abc import Generator, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pytest
+
+from cl33 import paths
+from cl33.audit import collection, fixtures, options, plugin
+from cl33.audit.cases import Case
+from cl33.audit.state import STATE, State
+from cl33.audit.verdicts import NotAPass
+from cl33.errors import AuditError
+from cl33.report.schema import Row
+from cl33.runtime.bundle import Bundle
+
+Outcome = tuple[Case, Row | BaseException]
+
+
+class _Embedded:
+    """Takes the place of the plugin: it has the same collection and fixtures, and no report."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.outcomes: list[Outcome] = []
+        self.problem = ""
+
+    def pytest_addoption(self, parser: pytest.Parser) -> None:
+        options.add_options(parser)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        for marker in (*plugin.MARKERS, "xdist_group(name): the cases that share a pass"):
+            config.addinivalue_line("markers", marker)
+        config.stash[STATE] = self.state
+        for module in (collection, fixtures):
+            config.pluginmanager.register(module)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # An entry whose claim has no test is left to the caller, who may not need its figure.
+        if report.failed and "no test has the claim" not in report.longreprtext:
+            self.problem = f"{report.nodeid}: {report.longreprtext.strip().splitlines()[-1]}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = filter(collection.item_case, items)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        case, error = collection.item_case(item), call.excinfo and call.excinfo.value
+        call.excinfo = None  # The caller gets the exception itself.
+        checked = item.stash[fixtures.EXPECTED].row if fixtures.EXPECTED in item.stash else None
+        if case and error and not isinstance(error, NotAPass):
+            self.outcomes.append((case, error))
+        elif case and call.when == "call" and all(case != done for done, _ in self.outcomes[-1:]):
+            silent = AuditError(f"{case.entry.claim}: the test never called expected.check")
+            self.outcomes.append((case, checked or silent))
+        return (yield)
+
+
+def run_cases(bundle: Bundle, cases: list[Case], folders: Sequence[Path] = ()) -> list[Outcome]:
+    """`folders` hold a user's own claims. A case that no test claims has no outcome."""
+    embedded = _Embedded(State(bundle, cases))
+    words = ["-c", str(paths.PYTEST_INI), "--import-mode=importlib", "--assert=plain"]
+    words += ["--capture=no", "--continue-on-collection-errors", "--rootdir", str(paths.CLAIMS)]
+    # A user's conftest.py may name the plugin, which would open a bundle of its own.
+    words += [f"-pno:{name}" for name in (plugin.__name__, "cacheprovider", "faulthandler")]
+    words += [] if folders else ["--disable-plugin-autoload", "--noconftest"]
+    with redirect_stdout(io.StringIO()):
+        code = pytest.main([*words, str(paths.CLAIMS), *map(str, folders)], [embedded])
+    if code == pytest.ExitCode.INTERRUPTED:
+        raise KeyboardInterrupt
+    if embedded.problem or code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
+        raise AuditError(embedded.problem or "pytest could not run the claims")
+    return embedded.outcomes

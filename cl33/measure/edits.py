@@ -1,0 +1,55 @@
+"""Turns a cut of the record into the edit that a model's `forward` takes."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from cl33.cuts import NATIVE as NATIVE
+from cl33.cuts import cut_named
+from cl33.errors import Unsupported
+from cl33.record import Edit, Record
+
+
+class Edits:
+    """Makes a cut's edit for some rows of a slice. `emit` gives the record of any of its rows."""
+
+    def __init__(self, emit: Callable[[list[int]], Record], rows: int) -> None:
+        self.emit, self.rows = emit, rows
+
+    @cached_property
+    def mean(self) -> Record:
+        """Each stream's mean over the whole slice, (blocks, 15)."""
+        totals = [torch.zeros(())] * 3
+        for row in range(self.rows):
+            means = [stream.double().mean((0, 1)) for stream in self.emit([row])]
+            totals = [total + mean for total, mean in zip(totals, means, strict=True)]
+        return Record(*((total / self.rows).float() for total in totals))
+
+    def of(self, name: str, rows: list[int]) -> Edit | None:
+        """Returns None for a cut that leaves the record alone."""
+        cut = cut_named(name)
+        if cut.edit == "zero":
+            return _replacing(cut.streams, lambda _, stream: torch.zeros_like(stream))
+        if cut.edit == "scale":
+            return _replacing(cut.streams, lambda _, stream: stream * cut.factor)
+        if cut.edit == "mean":
+            mean = self.mean._asdict()
+            return _replacing(cut.streams, lambda key, stream: mean[key].expand_as(stream).clone())
+        if cut.edit == "other":
+            if self.rows < 2:
+                raise Unsupported("the slice has no other row to take Bs from")
+            donor = self.emit([(row + self.rows // 2) % self.rows for row in rows])._asdict()
+            return _replacing(cut.streams, lambda key, _: donor[key])
+        return None
+
+
+def _replacing(streams: tuple[str, ...], replace: Callable[[str, Tensor], Tensor]) -> Edit:
+    return lambda record: record._replace(
+        **{name: replace(name, getattr(record, name)) for name in streams}
+    )
+
+
+def ops_off(record: Record) -> Record:
+    return record._replace(Bs=torch.zeros_like(record.Bs))

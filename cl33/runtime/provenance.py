@@ -1,0 +1,32 @@
+"""What an open bundle has read, bound and resumed so far. A report gives it as its evidence."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from cl33.bundle.slices import Slice
+
+if TYPE_CHECKING:
+    from cl33.runtime.subject import Subject
+
+
+@dataclass
+class Provenance:
+    files: dict[str, str]  # The hash of each file that was read.
+    slices: dict[str, Slice]
+    bindings: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    resumed: dict[str, list[int]] = field(default_factory=dict)
+    protocol: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def add(self, subject: "Subject") -> None:
+        # These load torch, which a run with no subject does without.
+        from cl33.measure.devices import device_name, precision
+        from cl33.measure.method import protocol_summary
+
+        if subject.weights.evidence:
+            self.bindings[subject.weights.name] = subject.weights.evidence
+        self.notes += subject.passes.notes
+        self.resumed |= subject.passes.resumed
+        self.protocol = protocol_summary()
+        self.environment |= precision() | {f"device {subject.device}": device_name(subject.device)}
