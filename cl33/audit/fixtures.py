@@ -96,7 +96,7 @@ def hub_subject(bundle: Bundle) -> Callable[[str, str], "Subject"]:
     """Opens a plain model from the Hub, given its name and a device."""
     from cl33.runtime.subject import Subject
 
-    return cache(lambda name, device: Subject.open(name, None, device))
+    return cache(lambda name, device: Subject.open(name, None, device, bundle.settings))
 
 
 @pytest.fixture

@@ -4,12 +4,13 @@ import numpy as np
 from torch import Tensor
 
 from cl33 import paths
-from cl33.bundle.tokenizer import VOCABULARY, is_gpt2_sized
+from cl33.bundle.tokenizer import VOCABULARY
 from cl33.errors import Unsupported
 from cl33.measure import inversion, tape
 from cl33.measure.figure import Figure, Sums
 from cl33.runtime.passes import DECODING
 from cl33.runtime.subject import Subject
+from cl33.runtime.vocabulary import require_gpt2
 
 
 def substitutions(subject: Subject) -> dict[str, Figure]:
@@ -27,9 +28,8 @@ def substitutions(subject: Subject) -> dict[str, Figure]:
 
 def verbatim_characters(subject: Subject) -> Figure:
     """The separator and any added token count as no characters."""
-    if not is_gpt2_sized(vocab_size := subject.model.vocab_size):
-        raise Unsupported("the vocabulary is not GPT-2's, so its tokens' lengths are unknown")
-    lengths = np.pad(np.load(paths.TOKEN_CHARACTERS), (0, vocab_size - VOCABULARY))
+    require_gpt2(subject.passes, assume=True)
+    lengths = np.pad(np.load(paths.TOKEN_CHARACTERS), (0, subject.model.vocab_size - VOCABULARY))
     return inversion.verbatim_characters(subject.decode(), lengths)
 
 

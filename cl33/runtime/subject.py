@@ -16,7 +16,6 @@ from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.probe_scores import stored_top1
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
-from cl33.bundle.tokenizer import VOCABULARY, count_bytes, tokenizer_of
 from cl33.bundle.tree import File
 from cl33.cuts import NATIVE, cut_named
 from cl33.errors import AuditError, IntegrityError, Unsupported
@@ -31,6 +30,7 @@ from cl33.measure.scoring import SWAP, Score, Scorer
 from cl33.model.probe import Probe
 from cl33.record import Record
 from cl33.runtime.passes import DECODING, Passes
+from cl33.runtime.vocabulary import own_tokenizer, scored_bytes
 from cl33.runtime.weights import Weights
 
 T = TypeVar("T")
@@ -172,24 +172,13 @@ class Subject:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """A Hub model's own. None stands for GPT-2's, which operator models use."""
-        name = self.weights.source
-        return (
-            self.weights.once("tokenizer", lambda: tokenizer_of(name))
-            if isinstance(name, str)
-            else None
-        )
+        """The tokenizer that comes with the model's files. Most operator models ship none."""
+        return own_tokenizer(self.weights)
 
     def bits_per_byte(self) -> Figure:
-        """Over the UTF-8 bytes of the scored tokens."""
+        """Divides the loss by the UTF-8 bytes of the scored text, if the tokenizer is known."""
         nats = self.score().nats
-        try:
-            if self.tokenizer is None and self.model.vocab_size < VOCABULARY:
-                raise AuditError("the model's vocabulary is not GPT-2's")
-            sizes = [count_bytes(row[1:].tolist(), self.tokenizer) for row in self.slice.ids]
-        except AuditError as error:
-            raise Unsupported(str(error)) from error
-        return Figure.pooled(nats / np.log(2), np.array(sizes), "bits")
+        return Figure.pooled(nats / np.log(2), scored_bytes(self.passes, self.slice), "bits")
 
     def unseen_by_probe(self) -> NDArray[np.bool_]:
         """Marks the positions, (rows, time), whose token the probe was never trained on."""
