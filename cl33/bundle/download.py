@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub, through its shared cache, with each failure put in one line."""
+"""Downloads from the Hugging Face Hub into its shared cache, and puts each failure in one line."""
 
 import errno
 from pathlib import Path
@@ -14,7 +14,7 @@ BY_HAND = "copy the release to a folder and pass --bundle DIR"
 
 
 def explain(error: BaseException) -> str:
-    """A 403, a 404 and offline mode can arrive as one exception: the reason is among its causes."""
+    """Finds the reason among an error's causes. A 403, a 404 and offline mode share one class."""
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
@@ -44,12 +44,12 @@ def hub_file(repository: str, name: str, **options: Any) -> Path:
 
     try:
         return Path(hf_hub_download(repository, name, **options))
-    except Exception as error:  # the client raises OSError, ValueError and its HTTP library's own
+    except Exception as error:  # The client raises OSError, ValueError and its HTTP errors.
         raise AuditError(f"{repository}: cannot download {name}: {explain(error)}") from error
 
 
 def pinned_tree(release: Release, force: bool = False) -> Tree:
-    """The pinned revision, judged by our own pins. A file is downloaded when it is first needed."""
+    """Returns the pinned revision with our own hashes. Each file is downloaded on first use."""
     paths: dict[str, Path] = {}
     failures: list[str] = []
 
@@ -79,7 +79,7 @@ def pinned_tree(release: Release, force: bool = False) -> Tree:
 
 
 def fetch(release: Release, revision: str | None = None, force: bool = False) -> Tree:
-    """The whole release in the cache. A revision other than ours is judged by its own manifest."""
+    """Downloads the whole release. Any revision but the pinned one is held to its own manifest."""
     if revision in (None, release.revision):
         tree = pinned_tree(release, force)
         for name in tree.hashes:
@@ -95,7 +95,7 @@ def fetch(release: Release, revision: str | None = None, force: bool = False) ->
 
 
 def copy_out(snapshot: Path, folder: Path) -> None:
-    """Copies through the cache's links. A file of the user's is never overwritten."""
+    """Copies the files that the snapshot links to. It never overwrites a file of the user's."""
     names = [path.relative_to(snapshot) for path in snapshot.rglob("*") if path.is_file()]
     for name in names:
         if (folder / name).exists() and sha256(folder / name) != sha256(snapshot / name):

@@ -1,4 +1,4 @@
-"""The evaluation card inside a probe's file. We have not seen the release's, so it is searched."""
+"""Finds the scores that a probe's file stores. We have not seen the release's layout of them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ _OTHER_MEASURE = re.compile(r"top.?[2-9]|@[2-9]|bits|loss|\bce\b|count|rows|weig
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Each primitive in nested data, with the keys that lead to it."""
+    """Yields each primitive in nested data, after the keys that lead to it."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, (*path, str(key)))
@@ -28,7 +28,7 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
 
 
 def stored_top1(probe: Checkpoint, source: str) -> float:
-    """The one rate that the card holds for this source. It is never chosen by its value."""
+    """Returns the stored top-1 rate of this source. It is found by its keys, never by its value."""
     mentions = re.compile(rf"(?:(?:.*[/.:])|(?:top.?1|acc)_)?{re.escape(source)}(?:[/.:_].*)?")
     found = [
         (path, value)
@@ -42,7 +42,7 @@ def stored_top1(probe: Checkpoint, source: str) -> float:
     if len(rates) == 1:
         return rates.pop()
     failure = IntegrityError if ARCHITECTURE in probe.config else Unsupported
-    raise failure(f"{probe.name}: its card has {len(rates) or 'no'} top-1 rates for {source}")
+    raise failure(f"{probe.name}: it stores {len(rates) or 'no'} top-1 rates for {source}")
 
 
 def _names_top1(key: str) -> bool:

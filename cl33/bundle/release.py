@@ -17,7 +17,7 @@ def has_release_names(tree: Tree) -> bool:
 
 
 def differences_from_pins(tree: Tree) -> list[str]:
-    """For a tree with the release's file names: where its manifest, or what was hashed, differs."""
+    """If the tree has the release's file names, lists where its hashes differ from our pins."""
     if not has_release_names(tree):
         return []
     pins = {name: pin.sha256 for name, pin in published_release().files.items()}

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cl33.bundle.files import read_text, replacing
 from cl33.bundle.folders import find_documents
+from cl33.bundle.slices import read_slice
 from cl33.bundle.text import MAX_TEXT_BYTES
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
 from cl33.errors import AuditError
@@ -61,6 +62,14 @@ def cut_slices(
         frozen_rows.append(rows[chosen])
         heldout_rows[source] = np.delete(rows, chosen, axis=0)[:, :-1]
     return np.concatenate(frozen_rows), heldout_rows
+
+
+def require_no_other_slices(folder: Path, frozen: Ids, heldout: dict[str, Ids]) -> None:
+    """Refuses to lose a slice. One with these very rows is from a killed run of this command."""
+    for name, ids in ((FROZEN, frozen), (HELDOUT, np.concatenate(list(heldout.values())))):
+        path = folder / name
+        if path.exists() and not np.array_equal(read_slice(path, str(path)).ids, ids):
+            raise AuditError(f"{path}: exists with other rows; move it away to make it again")
 
 
 def write_slices(folder: Path, frozen: Ids, heldout: dict[str, Ids]) -> None:

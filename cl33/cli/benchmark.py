@@ -1,4 +1,4 @@
-"""`cl33 bench`."""
+"""`cl33 bench`, which times the audit's fast path beside the plain one."""
 
 from contextlib import nullcontext
 from pathlib import Path

@@ -1,5 +1,6 @@
-"""`cl33 freeze`."""
+"""`cl33 freeze`, which makes a folder of weights into a bundle."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +15,9 @@ def freeze(
     ckpt: Annotated[Path | None, typer.Option(help="The model, if there are several.")] = None,
     probe: Annotated[Path | None, typer.Option(help="The probe, if its name hides it.")] = None,
     heldout_text: Annotated[Path | None, typer.Option(help="Cut the slices from this.")] = None,
-    context: Annotated[int | None, typer.Option(min=2, help="Their length.")] = None,
+    context: Annotated[int | None, typer.Option(min=2, help="The slices' row length.")] = None,
     probe_text: Annotated[Path | None, typer.Option(help="Train a probe on this text.")] = None,
-    probe_steps: Annotated[int, typer.Option(min=1)] = 2000,
+    probe_steps: Annotated[int, typer.Option(min=1, help="Steps to train that probe for.")] = 2000,
     device: Device = "cpu",
     trust_code: TrustCode = False,
     adapter: Adapter = None,
@@ -36,5 +37,6 @@ def freeze(
         subject.weights.unload()
     for change in run(folder, chosen, device, ckpt, probe, claims or ()):
         say(change)
-    flags = " --trust-code" * trust_code + (f" --adapter {adapter}" if adapter else "")
-    say(f"next: cl33 audit --bundle {folder}{flags}" + "".join(f" {one}" for one in claims or ()))
+    words = ["--bundle", folder, *["--trust-code"] * trust_code]
+    words += [*(("--adapter", adapter) if adapter else ()), *(claims or ())]
+    say(f"next: cl33 audit {shlex.join(map(str, words))}")
