@@ -1,16 +1,25 @@
+# docs/install.md explains these variables.
 PYTHON ?= python3
+TORCH ?=
+EXTRAS ?=
+
 BIN := .venv/bin
+ALL_EXTRAS := corpus,harness,test,lint
+# A stamp file's name says what has been installed.
+BUILD := $(if $(TORCH),-torch-$(TORCH))
+FOR_AUDIT := .venv/.audit$(if $(EXTRAS),-$(EXTRAS))$(BUILD)
+FOR_TESTS := .venv/.installed$(BUILD)
 
 .PHONY: audit test lint sums
 
 # More options: make audit ARGS="--bundle published -m core"
-audit: .venv/.installed
+audit: $(FOR_AUDIT)
 	$(BIN)/pytest claims/ $(ARGS)
 
-test: .venv/.installed
+test: $(FOR_TESTS)
 	$(BIN)/pytest tests/ -n 2 --dist loadfile $(ARGS)
 
-lint: .venv/.installed
+lint: $(FOR_TESTS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -19,7 +28,25 @@ lint: .venv/.installed
 sums:
 	git ls-files -z fixtures | xargs -0 sha256sum > SHA256SUMS
 
-.venv/.installed: pyproject.toml constraints.txt
+# uv does not read pip's settings, so it is handed the mirror or folder of wheels that pip would use.
+from_pip = $$($(BIN)/pip config list | sed -n "s/^[^=]*\.$1='\(.*\)'$$/--$1 \1/p" | head -n 1)
+UV = $(BIN)/uv pip install --python $(BIN)/python $(call from_pip,index-url) $(call from_pip,find-links)
+PACKAGES = --constraint constraints.txt --editable ".$(if $(WANTED),[$(WANTED)])"
+
+$(FOR_AUDIT): WANTED = $(EXTRAS)
+$(FOR_TESTS): WANTED = $(ALL_EXTRAS)
+$(FOR_AUDIT) $(FOR_TESTS): pyproject.toml constraints.txt | $(BIN)/uv
+ifeq ($(TORCH),)
+	@echo "Installing into .venv. On Linux, torch's default build brings gigabytes of CUDA libraries; TORCH=cpu leaves them out."
+	@$(UV) $(PACKAGES) || { echo "uv failed, so pip takes over."; $(BIN)/pip install $(PACKAGES); }
+else
+	@echo "Installing into .venv, with torch's $(TORCH) build."
+	@rm -f .venv/.*-torch-*
+	@$(UV) $(PACKAGES) --torch-backend $(TORCH) --reinstall-package torch
+endif
+	@touch $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "cl33 needs Python 3.11 or later; name one with PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[corpus,harness,test,lint]"
-	touch $@
+	$(BIN)/pip install --constraint constraints.txt uv
