@@ -55,6 +55,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()
+        subject.require_causal()
         self.subject, self.model, self._device = subject, subject.model, subject.device
         self.name, source = subject.weights.name, subject.weights.source
         # `spelling` reads a text as plain text. `tokenizer` reads special tokens in it as such.

@@ -9,7 +9,13 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+)
 
 from cl33 import paths
 from cl33.api import AuditError, Subject, Unsupported, open_bundle
@@ -138,6 +144,12 @@ def test_a_continuation_that_adds_no_token_is_never_certain(plain, caplog):
         model.text_loglikelihood("<|endoftext|>")
         < model.loglikelihood_rolling([asked("<|endoftext|>")])[0]
     )
+
+
+def test_a_masked_lm_is_refused(tmp_path):
+    folder = families.save(tmp_path, BertForMaskedLM(BertConfig(**families.SIZES)), "wordpiece")
+    with pytest.raises(AuditError, match="not a causal LM"):
+        harness.HarnessModel(Subject.open(folder))
 
 
 def test_a_slice_is_spelt_by_its_owners_tokenizer(tmp_path):

@@ -16,8 +16,20 @@ from cl33.bundle.damage import LFS_CAUSE, LFS_POINTER
 from cl33.errors import AuditError, first_line
 
 MAX_TOML_BYTES = 1 << 20
+# The time to parse a dotted key grows with the square of its parts. Our own keys have up to four.
+MAX_KEY_PARTS = 16
 # A file is written as ".<process id>.<its name>" first. This pattern matches the first part.
 SCRATCH_PREFIX = r"\.\d+\."
+
+# A string or a comment. One that is never closed matches too, so that nothing is scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)'
+    r"|'''.*?(?:'{3,5}|\Z)"
+    r'|"(?:\\.|[^"\\\n])*"?'
+    r"|'[^'\n]*'?"
+    r"|#[^\n]*",
+    re.DOTALL,
+)
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -63,10 +75,15 @@ def read_toml(path: Path, schema: type[Schema]) -> Schema:
 
 
 def parse_toml(text: str, schema: type[Schema], origin: object) -> Schema:
+    words = re.split(r"[=,\n\[\]{}]", _STRING_OR_COMMENT.sub("", text))
+    if any(word.count(".") >= MAX_KEY_PARTS for word in words):
+        raise AuditError(f"{origin}: nested too deeply: a key has over {MAX_KEY_PARTS} parts")
     try:
         return validate(schema, tomllib.loads(text, parse_float=Decimal), origin)
     except RecursionError as error:
         raise AuditError(f"{origin}: nested too deeply") from error
+    except ArithmeticError as error:
+        raise AuditError(f"{origin}: holds a number with too large an exponent") from error
     except ValueError as error:
         place = re.search(r"line (\d+)", str(error))
         lines = text.rstrip().split("\n")[: int(place[1]) if place else None]

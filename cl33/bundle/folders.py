@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
@@ -24,6 +25,26 @@ _LITTER = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# How each kind of report starts: JSON, Markdown, the page, and pytest's JUnit file.
+_REPORT = re.compile(
+    rb"""
+      \{\s*"format":\ \d+,\s*"(summary":\ \[|bundle":\ \{)
+    | \#\#\ Claim\ audit\ of\x20
+    | <!doctype\ html>.*<title>Claim\ audit\ of\x20
+    | <\?xml[^>]*>\s*<testsuites[^>]*>\s*<testsuite\ name="pytest"
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def is_report(path: Path) -> bool:
+    """Whether an audit wrote this file. It is about a bundle, and no part of one."""
+    # A model card may open with a pasted report, and code must be listed whatever it looks like.
+    if path.stem.upper() == "README" or path.suffix == ".py" or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_REPORT.match(file.read(1024)))
+    return False
 
 
 def is_litter(name: str) -> bool:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from cl33.bundle.files import read_text, write_text
-from cl33.bundle.folders import files_in
+from cl33.bundle.folders import files_in, is_report
 from cl33.errors import AuditError, first_line
 
 MANIFEST = "SHA256SUMS"
@@ -89,4 +89,5 @@ def sha256(path: Path) -> str:
 
 def files_to_list(folder: Path) -> list[str]:
     """Returns the names that a manifest of this folder should cover."""
-    return [name for name in files_in(folder) if name not in (MANIFEST, LEDGER)]
+    names = (name for name in files_in(folder) if name not in (MANIFEST, LEDGER))
+    return [name for name in names if not is_report(folder / name)]

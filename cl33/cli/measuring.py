@@ -109,6 +109,7 @@ def bottleneck(
 
     chosen = settings(trust_code, adapter, batch_rows, resume)
     subject = Subject.open(File.loose(ckpt), None, device, chosen)
+    subject.require_causal()
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
     subject.plan("ops_off", *(INNER_CUTS if grid else ()))
     native, off = subject.score(), subject.score("ops_off").perplexity
@@ -150,6 +151,7 @@ def perplexity(
     is_file = Path(model).is_file() or model.endswith((".pt", ".pth"))
     source = File.loose(Path(model)) if is_file else model
     subject = Subject.open(source, None, device, settings(trust_code, adapter, batch_rows, resume))
+    subject.require_causal()
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
     score = subject.score()
     try:

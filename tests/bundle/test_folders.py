@@ -13,14 +13,14 @@ from safetensors.torch import save_file
 from cl33.api import AuditError, verify
 from cl33.bundle.checkpoints import read_checkpoint
 from cl33.bundle.damage import incompleteness
-from cl33.bundle.files import read_text, replacing, write_text
+from cl33.bundle.files import Section, parse_toml, read_text, replacing, write_text
 from cl33.bundle.folders import find_documents
 from cl33.bundle.manifest import files_to_list
 from cl33.bundle.slice_making import read_sources, require_no_other_slices, write_slices
 from cl33.bundle.slices import read_slice
 from cl33.train.recipe import Source
 from cl33.train.sources import documents
-from tests.support import cl33, rehash
+from tests.support import audit, cl33, rehash
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 SIDECAR = b"\0\5\x16\7\0\2\0\0Mac OS X\xb0"
@@ -78,6 +78,38 @@ def test_litter_is_neither_listed_nor_taken_for_weights(mine):
     assert cl33("readout", "--ckpt", mine / "lm.pt", "--heldout", mine / "heldout.npz").code == 0
     fill(mine, [".settings"])
     assert ".settings" in files_to_list(mine)
+
+
+def test_reports_written_inside_a_bundle_are_no_part_of_it(mine):
+    listed = files_to_list(mine)
+    outputs = {
+        "claims-json": "r.json",
+        "claims-md": "r.md",
+        "claims-html": "r",
+        "junitxml": "r.xml",
+    }
+    flags = [f"--{flag}={mine / 'out' / name}" for flag, name in outputs.items()]
+    for _ in range(2):
+        assert audit(mine, "--device=cpu", "-k", "unlisted", *flags).code == 0
+    assert len(list((mine / "out").iterdir())) == 4 and files_to_list(mine) == listed
+    fill(mine, ["README.md", "code.py"], (mine / "out" / "r.md").read_bytes())
+    fill(mine, ["config.json"], b'{"format": 1, "layers": 2}')
+    assert [found.name for found in verify(mine)] == ["README.md", "code.py", "config.json"]
+
+
+def test_a_deep_key_is_refused_before_parsing_and_dots_in_text_are_not():
+    class Note(Section):
+        text: list[str | float]
+
+    dots = "a." * 50
+    for deep in (f"{dots}a = 1", f"[{dots}a]", "text = {" + '"=" . ' * 50 + "a = 1}"):
+        with pytest.raises(AuditError, match="over 16 parts"):
+            parse_toml(deep, Note, "f")
+    with pytest.raises(AuditError, match="exponent"):
+        parse_toml(f"text = [1e{'9' * 30}]", Note, "f")
+    strings = f'"\\"{dots}", \'{dots}\', """\n{dots}"""", \'\'\'\n{dots}\'\'\''
+    found = parse_toml(f"text = [{strings}, {'1.5, ' * 50}] # {dots}", Note, "f")
+    assert found.text[:5] == [f'"{dots}', dots, f'{dots}"', dots, 1.5]
 
 
 @pytest.mark.parametrize("name", ["lm.pt", "frozen.npy", "heldout.npz"])

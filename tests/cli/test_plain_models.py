@@ -80,6 +80,12 @@ def test_other_heads_and_position_tables_give_transformers_loss(perplexity, tmp_
     assert found["ppl"] == pytest.approx(math.exp(mean_loss(network, rows)), rel=1e-5)
 
 
+@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+def test_a_masked_lm_gets_no_perplexity(perplexity, tmp_path, architecture):
+    model = save(tmp_path / "m", build(architecture, **SIZES), "wordpiece")
+    perplexity(model).assert_one_line("not a causal LM")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
