@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from cl33.algebra import COEFFICIENTS
 from cl33.binding.search.binder import context_of
-from cl33.binding.search.sites import Stop
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, Unsupported
@@ -18,6 +17,7 @@ from cl33.measure.protocol import Decoder, OperatorModel
 from cl33.measure.tiles import columns
 from cl33.record import Edit, Record
 from cl33.witness.code import Code
+from cl33.witness.tensors import Stop
 
 Call = Callable[..., Any]
 

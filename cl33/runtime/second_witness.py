@@ -1,43 +1,52 @@
-"""Which of the release's scripts speaks to which slice, and how its figures compare with ours."""
+"""The release's own scripts as a second witness: their figures, and how ours compare with them."""
 
-from cl33.binding.search.scripts import readout_flags
+from contextlib import suppress
+
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, Unsupported
-from cl33.measure.figure import Figure
+from cl33.measure.figure import Figure, Unit
 from cl33.runtime.subject import Subject
 from cl33.witness.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
-from cl33.witness.printout import LABELS, read_figure
-from cl33.witness.process import run_script
+from cl33.witness.printout import LABELS, read_figure, shows
+from cl33.witness.process import Testimony, run_script
+
+UNITS: dict[str, Unit] = {name: unit for name, (_, unit) in LABELS.items()} | {"ce_bits": "bits"}
 
 
 class Witness:
-    """`outputs` keeps what each command printed, so that a script runs once."""
+    """The script for a subject's slice. `outputs` receives what it printed, for the report.
+
+    It runs if it is `wanted`, or if the subject cannot be bound.
+    """
 
     def __init__(self, subject: Subject, outputs: dict[str, str], wanted: bool) -> None:
         self.subject, self.outputs, self.wanted = subject, outputs, wanted
         self.decodes = subject.slice.sources is not None
+        self.script = READOUT_SCRIPT if self.decodes else BOTTLENECK_SCRIPT
 
     def figure(self, name: str) -> Figure:
-        """The author's figure as printed: native_ppl, ops_off_ppl, ratio, top1, or a source."""
+        """Returns native_ppl, ops_off_ppl, ratio, top1, top5, ce_bits, or a source's top-1.
+
+        It is computed from the script's tensors. What the script prints is used where those were
+        not seen, or where it shows that the script computes the figure in another way.
+        """
         if not self.wanted and self._binds():
             raise Unsupported("the author's scripts double the time; pass --witness to run them")
-        weights = self.subject.weights
-        if not isinstance(checkpoint := weights.source, File):
-            raise Unsupported("a model on the Hub has no scripts")
-        rows = File(checkpoint.tree, self.subject.slice.name)
-        files = [checkpoint, rows, *filter(None, [weights.probe_file] if self.decodes else [])]
-        script = READOUT_SCRIPT if self.decodes else BOTTLENECK_SCRIPT
-        command = f"{script} on {checkpoint.name} and {rows.name}"
-        if command not in self.outputs:
-            code = Code(checkpoint.tree, weights.settings.trust_code)
-            arguments = ["--ckpt", checkpoint.name, "--slice", rows.name]
-            if self.decodes:
-                arguments = ["--heldout", rows.name, *readout_flags(code, checkpoint, files[-1])]
-            self.outputs[command] = run_script(code, script, files, arguments)
-        return read_figure(self.outputs[command], name, self.subject.slice.source_names)
+        output, figures, aligned = self._testimony()
+        computed = Figure(figures[name], UNITS.get(name, "rate")) if name in figures else None
+        if computed is not None and self._is_printed(name, output, figures):
+            return computed
+        with suppress(Unsupported):
+            return read_figure(output, name, self.subject.slice.source_names)
+        if computed is not None and (aligned or shows(output, figures["top1"])):
+            return computed
+        ending = (
+            output.strip().splitlines()[-2:] if output.endswith(")") and "(exit" in output else []
+        )
+        raise Unsupported(" ".join([f"{self.script} gave no {name}", *ending]))
 
     def disagreement(self) -> Figure:
-        """The largest relative gap between our figures and the script's, beyond its rounding."""
+        """Returns the largest relative gap between our figures and the script's, beyond ties."""
         names = self.subject.slice.source_names if self.decodes else list(LABELS)
         theirs = [self.figure(name) for name in names]
         if not self._binds():
@@ -47,14 +56,41 @@ class Witness:
         else:
             native, off = self.subject.score().perplexity, self.subject.score("ops_off").perplexity
             ours = [native, off, off / native]
-        gaps = (
-            mine.distance(*other.reach) / max(other, 1)
-            for mine, other in zip(ours, theirs, strict=True)
-        )
+        gaps = map(relative_gap, ours, theirs)
         return Figure(max(gaps, key=lambda gap: (gap != gap, gap)), "gap")
+
+    def _is_printed(self, name: str, output: str, figures: dict[str, float]) -> bool:
+        if name not in LABELS:
+            return shows(output, figures[name])
+        # The tensors do not say which condition is the native one, so the labels must not object.
+        with suppress(Unsupported):
+            low, high = read_figure(output, "native_ppl").reach
+            if low <= figures["ops_off_ppl"] <= high and not low <= figures["native_ppl"] <= high:
+                return False
+        return shows(output, figures["native_ppl"]) and shows(output, figures["ops_off_ppl"])
+
+    def _testimony(self) -> Testimony:
+        weights = self.subject.weights
+        if not isinstance(checkpoint := weights.source, File):
+            raise Unsupported("a model on the Hub has no scripts")
+        rows = File(checkpoint.tree, self.subject.slice.name)
+        files = [checkpoint, *filter(None, [weights.probe_file] if self.decodes else [])]
+        if rows.name not in weights.testimonies:
+            code = Code(checkpoint.tree, weights.settings.trust_code)
+            weights.testimonies[rows.name] = run_script(
+                code, self.script, files, rows, weights.device
+            )
+        testimony = weights.testimonies[rows.name]
+        self.outputs[f"{self.script} on {checkpoint.name} and {rows.name}"] = testimony.output
+        return testimony
 
     def _binds(self) -> bool:
         try:
             return bool(self.subject.probe if self.decodes else self.subject.model)
         except AuditError:
             return False
+
+
+def relative_gap(ours: Figure, theirs: Figure) -> float:
+    """Allows for the rounding of a printed figure, and for positions at which tokens tie."""
+    return ours.distance(*theirs.reach) / max(theirs, 1)

@@ -19,6 +19,7 @@ from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.measure.devices import available_device, batch_rows, use_true_fp32
 from cl33.measure.protocol import BoundProbe, Decoder
 from cl33.witness.code import code_files
+from cl33.witness.process import Testimony
 
 T = TypeVar("T")
 UNTRAINED_SPREAD = 0.02
@@ -32,6 +33,7 @@ class Weights:
         self.name = source if isinstance(source, str) else source.name
         self.device = available_device(device)
         self.evidence: list[str] = []
+        self.testimonies: dict[str, Testimony] = {}  # what the author's script gave for each slice
         self._loaded: dict[str, Any] = {}
 
     def once(self, key: str, make: Callable[[], T]) -> T:
@@ -94,7 +96,7 @@ class Weights:
             probe, emit = own_probe(checkpoint, self.device), model.emit
         else:
             probe, emit = self.binding.probe(self.probe_file, checkpoint)
-        ids = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
+        ids = torch.zeros(1, 8, dtype=torch.int64, device=self.device)
         record = (emit(ids).captured().shape[-1], model.vocab_size)
         if (probe.record_width, probe.vocab_size) != record:
             raise IntegrityError(
@@ -106,7 +108,8 @@ class Weights:
     def fingerprint(self, with_probe: bool) -> dict[str, str]:
         """The hashes of all that a pass depends on, each verified."""
         if isinstance(self.source, str):
-            return {"model": self.source}
+            assert isinstance(self.binding, HubBinding)
+            return {"model": self.binding.sha256}
         tree = self.source.tree
         files = [self.source, *(File(tree, name) for name in code_files(tree))]
         files += [self.probe_file] if with_probe and self.probe_file else []

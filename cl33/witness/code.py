@@ -1,12 +1,14 @@
 """A bundle's Python files, imported from verified copies in a private folder.
 
-So only files that the manifest covers can be imported, nothing is written into the bundle, and the
-links of a Hub snapshot never matter.
+As a result, only files that the manifest covers can be imported, nothing is written into the
+bundle, and the links of a Hub snapshot never matter.
 """
 
 import ast
 import contextlib
+import copy
 import importlib
+import os
 import shutil
 import sys
 import tempfile
@@ -19,6 +21,7 @@ from types import ModuleType
 import torch
 
 from cl33.bundle.ledger import published_release
+from cl33.bundle.manifest import MANIFEST, format_manifest
 from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError, first_line
 from cl33.measure.devices import use_true_fp32
@@ -43,6 +46,7 @@ class Code:
         self.sources: list[str] = []
         self.withheld: list[str] = []
         self._depth = 0
+        self._folder_owner: Code | None = None  # the folder is removed when its owner is freed
         pins = {
             pin.sha256 for name, pin in published_release().files.items() if name.endswith(".py")
         }
@@ -55,6 +59,9 @@ class Code:
             shutil.copyfile(path, self.folder / name)
             if name.endswith(".py"):
                 self.sources.append(name)
+        # A script may check its files against the manifest.
+        (self.folder / MANIFEST).write_text(format_manifest(tree.hashes), "utf-8")
+        self._compiles = any(b"compile" in (self.folder / one).read_bytes() for one in self.sources)
 
     def trust_error(self) -> AuditError:
         names = ", ".join(self.withheld)
@@ -62,13 +69,29 @@ class Code:
             f"{names}: not the pinned code; read it, then pass --trust-code to run it"
         )
 
+    def reimported(self) -> "Code":
+        """Returns the same files with no module imported yet, as a script may patch its modules."""
+        other = copy.copy(self)
+        other.modules, other._folder_owner = {}, self
+        return other
+
     def link(self, files: Iterable[File]) -> None:
         """Puts data files beside the scripts, which look for them there."""
         for file in files:
-            path, link = file.verified(), self.folder / file.name
-            if not link.exists():
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(path.absolute())
+            source, target = file.verified().resolve(), self.folder / file.name
+            if target.exists():
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Windows allows no symbolic link by default, and a hard link cannot cross drives.
+            for place in (os.symlink, os.link, shutil.copyfile):
+                try:
+                    place(source, target)
+                    break
+                except OSError as error:
+                    cause = first_line(error)
+            else:
+                target.unlink(missing_ok=True)
+                raise AuditError(f"{file.name}: cannot be put in a temporary folder: {cause}")
 
     @cached_property
     def syntax(self) -> dict[str, ast.Module]:
@@ -80,7 +103,7 @@ class Code:
             raise AuditError(f"{error.filename}: line {error.lineno}: {error.msg}") from error
 
     def load(self, name: str) -> ModuleType:
-        """`name` is a file's path in the bundle."""
+        """Imports a file by its path in the bundle."""
         with self.active():
             try:
                 return importlib.import_module(_module_name(name))
@@ -90,7 +113,7 @@ class Code:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Meanwhile its modules go by their own names; afterwards another bundle's may."""
+        """Makes this bundle's modules importable, and hides any others of the same names."""
         if self._depth:
             yield
             return
@@ -107,7 +130,11 @@ class Code:
         self._depth += 1
         try:
             # Its prints must not land in the JSON on standard output.
-            with contextlib.redirect_stdout(sys.stderr), torch.no_grad(), _uncompiled():
+            with (
+                contextlib.redirect_stdout(sys.stderr),
+                torch.no_grad(),
+                _uncompiled(self._compiles),
+            ):
                 yield
         finally:
             self._depth -= 1
@@ -123,12 +150,13 @@ def _module_name(name: str) -> str:
 
 
 @contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Scripted and compiled functions run as plain Python, where their operations can be seen."""
+def _uncompiled(compiles: bool) -> Iterator[None]:
+    """Runs scripted and compiled functions as plain Python, where their operations can be seen."""
     scripting = torch.jit._state._enabled.enabled
     torch.jit._state.disable()
     try:
-        with torch.compiler.set_stance("force_eager"):
+        # Setting the stance imports the compiler, which takes seconds.
+        with torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext():
             yield
     finally:
         torch.jit._state._enabled.enabled = scripting

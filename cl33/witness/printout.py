@@ -1,4 +1,4 @@
-"""Reads figures from a script's output, in a format we don't know. Any doubt is `Unsupported`."""
+"""Reads figures from a script's output, whose format is unknown. In any doubt it reads none."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,10 +13,12 @@ LABELS: dict[str, tuple[str, Unit]] = {
     "ops_off_ppl": (r"ops[-_ ]?off|ablated|zeroed", "perplexity"),
     "ratio": (r"ratio|factor", "ratio"),
 }
+# How far two ways of summing the same fp32 values may differ, relative to the result.
+ARITHMETIC_SLACK = 1e-4
 _ANY_LABEL = "|".join(pattern for pattern, _ in LABELS.values())
 # Not the 1 of "top-1" or the 0 of "Bs=0", nor a part of a longer word or number.
 _NUMBER = re.compile(
-    r"(?<![\w.,@])(?<![a-z]-)(?<!bs=)(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:e[-+]?\d+)?%?"
+    r"(?<![\w.,@])(?<![a-z]-)(?<!bs=)(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:e[-+]?\d\d?)?%?"
     r"(?![.,]?\d|[a-wyz_])"
 )
 _QUOTED = r"stored|card|expect|paper|claim|report|publish|reference"
@@ -35,7 +37,7 @@ class Cell(NamedTuple):
 
 
 def read_figure(output: str, name: str, sources: Sequence[str] = ()) -> Figure:
-    """`name` is one of LABELS, a source, or "top1" for the total over the sources."""
+    """Reads one of LABELS, a source's rate, or "top1", the rate over all sources."""
     cells = [
         cell
         for cell in _cells(output.lower().splitlines())
@@ -44,6 +46,8 @@ def read_figure(output: str, name: str, sources: Sequence[str] = ()) -> Figure:
     if name in LABELS:
         label, unit = LABELS[name]
         found = [cell for cell in cells if _is_labelled(cell, label, unit)]
+    elif name in ("top5", "ce_bits"):
+        raise Unsupported(f"{name} is not read from a script's output")
     else:
         unit = "rate"
         wanted = [name] if name != "top1" else []
@@ -53,6 +57,18 @@ def read_figure(output: str, name: str, sources: Sequence[str] = ()) -> Figure:
         raise Unsupported(f"the script's output has {len(spans) or 'no'} readings of {name}")
     value, low, high = spans.pop()
     return Figure(value, unit, (low, high))
+
+
+def shows(output: str, value: float) -> bool:
+    """Whether some number in the output is this value, rounded to within a per cent of it."""
+    spans = (read_printed(number) for number in _NUMBER.findall(output.lower()) if len(number) < 40)
+    is_rate = value <= 1
+    for span in spans:
+        for scale in (1, 100) if is_rate else (1,):
+            low, high, slack = span.low / scale, span.high / scale, ARITHMETIC_SLACK * value
+            if low - slack <= value <= high + slack and high - low <= 0.0201 * max(value, 0.5):
+                return True
+    return False
 
 
 def _cells(lines: list[str]) -> Iterator[Cell]:

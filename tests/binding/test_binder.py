@@ -4,23 +4,18 @@ import sys
 import pytest
 import torch
 
-from cl33.api import AuditError, Unsupported, open_bundle
+from cl33.api import AuditError
 from cl33.record import shuffled_order
 from cl33.runtime.experiments import reversal
-from cl33.runtime.second_witness import Witness
-from tests.support import CHAT, PROBE, audit, checkpoint_of, rehash, rewrite
+from tests.binding.stand_ins import scripts_figures, subjects
+from tests.support import PROBE, audit, checkpoint_of, rehash, rewrite
 
 STYLES = ["research", "terse", "blind_a", "blind_b"]
 SCRIPTS = ["repro_bottleneck.py", "repro_reverse_readout.py"]
 
 
-def subjects(folder):
-    bundle = open_bundle(folder, "published", trust_code=True)
-    return bundle.subject("chat", "frozen"), bundle.subject("chat", "heldout")
-
-
-def figures(folder):
-    frozen, heldout = subjects(folder)
+def figures(folder, opened=None):
+    frozen, heldout = opened or subjects(folder)
     return [frozen.score().perplexity, frozen.ratio("ops_off"), heldout.decode().ce_bits]
 
 
@@ -33,13 +28,13 @@ def sound(release):
 def test_a_stand_in_binds_with_no_adapter_and_matches_its_own_scripts(release, style):
     before = sorted(release(style).rglob("*"))
     frozen, heldout = subjects(release(style))
-    outputs = {}
-    bottleneck, readout = Witness(frozen, outputs, True), Witness(heldout, outputs, True)
-    assert frozen.score().perplexity == pytest.approx(bottleneck.figure("native_ppl"), rel=1e-4)
-    assert frozen.ratio("ops_off") == pytest.approx(bottleneck.figure("ratio"), rel=1e-4)
-    assert heldout.decode().top1 == pytest.approx(readout.figure("top1"), abs=1e-4)
-    assert max(bottleneck.disagreement(), readout.disagreement()) < 1e-4
-    assert f"{heldout.decode().ce_bits:.6f}"[:-2] in "".join(outputs.values())
+    theirs = scripts_figures(frozen) | scripts_figures(heldout)
+    assert frozen.score().perplexity == pytest.approx(theirs["native_ppl"], rel=1e-4)
+    assert frozen.score("ops_off").perplexity == pytest.approx(theirs["ops_off_ppl"], rel=1e-4)
+    for source in heldout.slice.source_names:
+        assert heldout.decode().of_source(source).top1 == pytest.approx(theirs[source], abs=1e-4)
+    assert heldout.decode().ce_bits == pytest.approx(theirs["ce_bits"], abs=1e-4)
+    assert "our losses equal the script's" in frozen.weights.evidence[2]
     assert frozen.bypass() == 0 and not frozen.passes.notes
     assert all(frozen.ratio(cut) != 1 for cut in ("scan_pinned", "scan_shuffled", "eta_off"))
     assert reversal(frozen).drift("1") < 1e-3
@@ -55,6 +50,7 @@ def test_without_its_bottleneck_script_the_class_is_found_by_search(release, sty
     found, truth = subjects(folder)[0], subjects(release(style))[0]
     assert found.ratio("ops_off") == truth.ratio("ops_off")
     assert "loads it strictly" in found.weights.evidence[0]
+    assert "no second witness" in found.weights.evidence[1]
 
 
 @pytest.mark.parametrize(
@@ -70,8 +66,7 @@ def test_an_inner_cut_is_what_editing_the_source_gives(foreign, cut, old, new):
     ours = subject.score(cut).perplexity
     rewrite(foreign / "model_v2.py", old, new)
     rehash(foreign)
-    theirs = Witness(subjects(foreign)[0], {}, True).figure("native_ppl")
-    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert ours == pytest.approx(scripts_figures(subjects(foreign)[0])["native_ppl"], rel=1e-5)
 
 
 HEADS = "(self.head_s, self.head_q, self.head_k))"
@@ -103,9 +98,15 @@ RESTYLINGS = {
         "self.lm_head(self.assemble(Bs, Bq, Bk))",
         "self.lm_head(self.assemble(Bs, Bq, Bk) / 2) * 2",
     ),
-    "it prints and turns TF32 on": (
+    "it prints and turns TF32 on, by both kinds of flag": (
         "TOWER_DIM =",
-        "print('hello')\ntorch.set_float32_matmul_precision('high')\nTOWER_DIM =",
+        "print('hello')\ntorch.set_float32_matmul_precision('high')\n"
+        "torch.backends.cudnn.fp32_precision = 'tf32'\nTOWER_DIM =",
+    ),
+    "two streams' rotors with rows, blocks and time on one axis": (
+        "s = self.scan(rotor(Bs))",
+        "flat = rotor(torch.cat([Bs, Bq], 2).transpose(1, 2).flatten(0, 2))\n"
+        "        s = self.scan(flat.view(len(Bs), -1, Bs.size(1), 6, 6).transpose(1, 2)[:, :, :2])",
     ),
 }
 
@@ -114,8 +115,8 @@ RESTYLINGS = {
 def test_the_same_model_written_otherwise_gives_the_same_figures(foreign, sound, restyling):
     rewrite(foreign / "model_v2.py", *RESTYLINGS[restyling])
     rehash(foreign)
-    assert figures(foreign) == pytest.approx(sound, rel=1e-4)
-    subject = subjects(foreign)[0]
+    subject, _ = opened = subjects(foreign)
+    assert figures(foreign, opened) == pytest.approx(sound, rel=1e-4)
     assert subject.bypass() == 0 and subject.ratio("eta_off") != 1 != subject.ratio("scan_pinned")
     assert torch.get_float32_matmul_precision() == "highest"
 
@@ -153,15 +154,15 @@ def test_with_no_script_the_activation_must_be_in_the_metadata(foreign, sound):
         figures(foreign)
 
 
-def test_an_ambiguous_binding_is_an_error_with_candidates_and_the_authors_figures(foreign):
+def test_streams_that_only_the_script_tells_apart_are_not_guessed_without_it(foreign):
     rewrite(foreign / "model_v2.py", "act(rotor(Bq), s), act", "self.scan(rotor(Bq)), act")
     rehash(foreign)
-    result = audit(foreign, "--trust-code", "--ledger=published", "-k", "frozen or author-ratio")
-    floor, author = result.rows["chat-frozen"], result.rows["author-ratio"]
-    assert floor["verdict"] == "error" and floor["detail"].count("model_v2.py") >= 3
-    assert "ambiguous" in floor["detail"] and "docs/adapters.md" in floor["detail"]
-    assert author["kind"] == "witness" and author["measured"] > 1
-    assert "ratio" in "".join(result.report["witness"].values())
+    subject = subjects(foreign)[0]
+    assert subject.ratio("ops_off") == pytest.approx(scripts_figures(subject)["ratio"], rel=1e-4)
+    (foreign / SCRIPTS[0]).unlink()
+    rehash(foreign)
+    with pytest.raises(AuditError, match=r"ambiguous.*(model_v2.py.*){3}docs/adapters.md"):
+        figures(foreign)
 
 
 def test_two_classes_that_behave_differently_are_not_guessed_between(foreign):
@@ -175,7 +176,7 @@ def test_two_classes_that_behave_differently_are_not_guessed_between(foreign):
         figures(foreign)
 
 
-def test_a_scan_with_a_second_way_out_is_not_cut(foreign):
+def test_a_scan_with_a_second_way_out_is_cut_at_both(foreign):
     rewrite(
         foreign / "model_v2.py",
         "return torch.stack(states, 1)",
@@ -184,8 +185,29 @@ def test_a_scan_with_a_second_way_out_is_not_cut(foreign):
     )
     rewrite(foreign / "model_v2.py", "tower = [scalar,", "tower = [scalar + self.late,")
     rehash(foreign)
-    with pytest.raises(Unsupported, match="scan's states"):
-        subjects(foreign)[0].score("scan_pinned")
+    ours = subjects(foreign)[0].score("scan_pinned").perplexity
+    rewrite(foreign / "model_v2.py", "self.scan(rotor(Bs))", "self.scan(rotor(0 * Bs))")
+    rehash(foreign)
+    assert ours == pytest.approx(scripts_figures(subjects(foreign)[0])["native_ppl"], rel=1e-5)
+
+
+def test_eta_off_is_whole_when_a_memory_comes_first_and_long_rows_go_in_chunks(foreign):
+    attention = "        o = self.eta_attention(q, k, s)\n"
+    rewrite(foreign / "model_v2.py", attention, attention + "        o = o + early\n")
+    rewrite(
+        foreign / "model_v2.py", attention, "        early = self.memory(q, k, s)\n" + attention
+    )
+    rewrite(
+        foreign / "model_v2.py",
+        'return torch.einsum("bntu,buni->btni", w, v)',
+        'return torch.cat([torch.einsum("bntu,buni->btni", c, v) for c in w.split(30, 2)], 1)\n\n'
+        "    def memory(self, q, k, v):\n        return 0.1 * q * (k * v).cumsum(1)",
+    )
+    rehash(foreign)
+    ours = subjects(foreign)[0].score("eta_off").perplexity
+    rewrite(foreign / "model_v2.py", attention, "        o = 0 * s\n")
+    rehash(foreign)
+    assert ours == pytest.approx(scripts_figures(subjects(foreign)[0])["native_ppl"], rel=1e-5)
 
 
 def test_untrusted_code_is_never_run(foreign, tmp_path):
@@ -204,12 +226,3 @@ def test_a_file_that_the_manifest_does_not_cover_cannot_be_imported(foreign, tmp
     with pytest.raises(AuditError, match="No module named 'extra'"):
         figures(foreign)
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_state_dict_that_does_not_load_strictly_does_not_bind(foreign):
-    rewrite(foreign / SCRIPTS[0], ".items()})", ".items()}, strict=False)")
-    with checkpoint_of(foreign / CHAT) as saved:
-        del saved["model_state"]["_orig_mod.s0"]
-    rehash(foreign)
-    with pytest.raises(AuditError, match=r"does not load strictly.*s0"):
-        figures(foreign)

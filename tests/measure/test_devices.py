@@ -1,8 +1,11 @@
 """Device placement. No kernel of a GPU runs here."""
 
+import warnings
+
 import pytest
 import torch
 
+from cl33.errors import AuditError
 from cl33.measure import devices
 from cl33.runtime import weights
 from tests.elsewhere import second_device
@@ -38,3 +41,50 @@ def test_a_gpus_batch_follows_its_free_memory(monkeypatch):
         return devices.batch_rows(torch.device("cuda"), 1024)
 
     assert [rows(1 << 20), rows(4 << 30), rows(70 << 30)] == [1, 4, 32]
+
+
+def pretend_gpu(monkeypatch, usable=True, capability=(7, 0), built=("sm_70",)):
+    def is_available():
+        if not usable:
+            warnings.warn("CUDA initialization: The NVIDIA driver is too old", stacklevel=1)
+        return usable
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: list(built))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cause"),
+    [
+        ({"usable": False}, "driver is too old"),
+        ({"built": ["sm_75", "sm_80", "compute_120"]}, "no kernels for the Tesla V100 (sm_70)"),
+        ({"built": ["sm_60", "sm_100"]}, "no kernels"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_one_line_with_the_cure(tiny, monkeypatch, gpu, cause):
+    pretend_gpu(monkeypatch, **gpu)
+    audit(tiny, "--device=cuda").assert_one_line(cause, "docs/install.md")
+
+
+@pytest.mark.parametrize(
+    ("capability", "built"),
+    [((8, 9), ["sm_86"]), ((12, 0), ["sm_90a", "compute_90"]), ((9, 4), ["gfx942"])],
+)
+def test_a_gpu_runs_the_kernels_of_an_earlier_one(monkeypatch, capability, built):
+    pretend_gpu(monkeypatch, capability=capability, built=built)
+    assert devices.available_device("cuda") == torch.device("cuda")
+    with pytest.raises(AuditError, match="finds 1 CUDA GPU"):
+        devices.available_device("cuda:1")
+
+
+def test_both_sets_of_precision_flags_are_recorded_and_reset():
+    devices.use_true_fp32()
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32"
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    found = devices.precision()["reduced_fp32_precision"]
+    devices.use_true_fp32()
+    assert found == "cuda.matmul=tf32, cudnn.conv=tf32, mkldnn.matmul=bf16"
+    assert set(devices.precision().values()) == {"float32", "highest", "off"}

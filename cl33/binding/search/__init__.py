@@ -1,3 +1,15 @@
 """Finds the record and the readout inside other people's model code, with no adapter."""
 
+from typing import Any
+
+from cl33.errors import AuditError
+
 ADAPTER_HELP = "write an adapter (docs/adapters.md)"
+
+
+class Unbound(AuditError):
+    """The search failed. `findings` is what it had seen by then, for `cl33 doctor`."""
+
+    def __init__(self, message: str, findings: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.findings = findings or {}

@@ -1,10 +1,7 @@
-"""A foreign probe's activation function, from its metadata or its code. Never from its score."""
+"""Names the activation of a probe that comes with no script, from its metadata or its code."""
 
 import ast
 import re
-
-import torch
-from torch import Tensor
 
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.probe_scores import leaves
@@ -31,7 +28,7 @@ def from_metadata(probe: Checkpoint) -> set[str]:
 
 
 def from_source(code: Code) -> set[str]:
-    """The activations inside classes, functions and assignments that are named as the probe."""
+    """Finds the activations in any class, function or assignment that is named like a probe."""
     found = set()
     for scope in (node for syntax in code.syntax.values() for node in ast.walk(syntax)):
         names = [getattr(scope, "name", ""), *map(ast.unparse, getattr(scope, "targets", []))]
@@ -42,14 +39,3 @@ def from_source(code: Code) -> set[str]:
                 approximate = name == "gelu" and "'tanh'" in ast.unparse(call)
                 found.add("gelu_tanh" if approximate else name)
     return found
-
-
-def from_behaviour(before: Tensor, after: Tensor) -> str | None:
-    """The function that took the first layer's output to what the second layer was given."""
-    tolerance = 1e-4 if after.dtype in (torch.float32, torch.float64) else 2e-2
-    errors = {
-        name: float((function(before) - after).abs().max() / after.abs().max())
-        for name, function in ACTIVATIONS.items()
-    }
-    closest = min(errors, key=errors.__getitem__)
-    return closest if errors[closest] <= tolerance else None

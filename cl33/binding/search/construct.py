@@ -1,22 +1,19 @@
-"""Builds the module that a checkpoint belongs to, out of a bundle's own classes."""
+"""Builds the module for a checkpoint that comes with no script, by trying the bundle's classes."""
 
 import ast
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from cl33.binding.search.runner import Runner, sample_ids
-from cl33.binding.search.scripts import model_as_built
+from cl33.binding.search.runner import Runner, runner_of_forward, sample_ids
 from cl33.bundle.checkpoints import Checkpoint, load_strictly, without_initialising
-from cl33.bundle.tree import File
 from cl33.errors import AuditError, first_line
-from cl33.witness.code import BOTTLENECK_SCRIPT, SCRIPTS, Code
+from cl33.witness.code import SCRIPTS, Code
 
 _READERS = ("from_dict", "from_config")  # what config classes call their own way in
 _ANNOTATED = ""  # among a recipe's keys if the model's signature names its config class
@@ -24,23 +21,15 @@ _ANNOTATED = ""  # among a recipe's keys if the model's signature names its conf
 Recipe = tuple[Callable[[], Any], set[str]]  # how to build, and the config keys that this uses
 
 
-def construct(
-    code: Code, file: File, checkpoint: Checkpoint, device: torch.device
-) -> tuple[Runner, str]:
-    """The runnable model, and how it was built. The author's own way comes first."""
+def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple[Runner, str]:
+    """Returns the runnable model, and a sentence on how it was built."""
 
-    def running(module: nn.Module, loaded: dict[str, Tensor] | None = None) -> Runner:
+    def running(module: nn.Module) -> Runner:
         with code.active():
-            load_strictly(module.float(), _renamed(checkpoint, module, loaded or {}))
-            return Runner(module.to(device), code, device)
+            load_strictly(module.float(), checkpoint)
+            return runner_of_forward(module.to(device), code, device)
 
-    try:
-        with without_initialising():
-            runner = running(*model_as_built(code, file))
-        return runner, f"{runner.name}, as {BOTTLENECK_SCRIPT} builds it; loaded strictly"
-    except AuditError as error:
-        problems = [str(error)] if BOTTLENECK_SCRIPT in code.sources else []
-
+    problems: list[str] = []
     classes = _classes(code, problems)
     found: list[tuple[Runner, set[str]]] = []
     for kind in (one for one in classes if issubclass(one, nn.Module)):
@@ -70,17 +59,6 @@ def construct(
     return runner, f"{runner.name}, the class that loads it strictly; unused config keys: {unused}"
 
 
-def _renamed(checkpoint: Checkpoint, module: nn.Module, loaded: dict[str, Tensor]) -> Checkpoint:
-    """Follows a script that renames the keys, if it neither drops nor changes a tensor."""
-    ours = checkpoint.state
-    if module.state_dict().keys() == ours.keys() or len(loaded) != len(ours):
-        return checkpoint
-    pairs = list(zip(loaded.items(), ours.values(), strict=True))
-    if not all(torch.equal(theirs.cpu().to(tensor), tensor) for (_, theirs), tensor in pairs):
-        return checkpoint
-    return replace(checkpoint, state={key: tensor for (key, _), tensor in pairs})
-
-
 def _classes(code: Code, problems: list[str]) -> list[type]:
     """A file that defines no class, or is a script, is not imported: it might start to run."""
     classes = []
@@ -98,7 +76,7 @@ def _classes(code: Code, problems: list[str]) -> list[type]:
 
 
 def _recipes(kind: type, classes: list[type], config: dict[str, Any]) -> Iterator[Recipe]:
-    """Those that leave the fewest config keys unused come first, as a default could be wrong."""
+    """Yields ways to build a class. Those that use most of the config come first."""
     sections = {key: value for key, value in config.items() if isinstance(value, Mapping)}
     flat = {key: value for section in sections.values() for key, value in section.items()} | config
     parameters = list(_parameters(kind).values())

@@ -1,4 +1,4 @@
-"""A foreign module behind our protocol, by acting at the sites that the search found."""
+"""Gives a foreign module our protocol, by acting at the sites that the search found."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,18 +11,18 @@ from torch import Tensor
 from cl33.algebra import DIM
 from cl33.binding.search.readout import Readout
 from cl33.binding.search.runner import Runner
-from cl33.binding.search.sites import Hook, Site, Stop
+from cl33.binding.search.sites import Hook, Site
 from cl33.binding.search.stage import Stage
 from cl33.binding.search.streams import Stream
-from cl33.binding.search.trace import Node
 from cl33.errors import AuditError, Unsupported
 from cl33.record import Edit, Record, shuffled_order
+from cl33.witness.tensors import Stop
 
 Hooks = list[tuple[Site, Hook]]
 
 
 def capture(runner: Runner, ids: Tensor, streams: Sequence[Stream]) -> list[Tensor]:
-    """Runs the pass only until it has made all of these."""
+    """Runs a pass only until it has made all of these streams, and returns them."""
     seen: dict[Stream, Tensor] = {}
 
     def keep(stream: Stream) -> Hook:
@@ -37,16 +37,47 @@ def capture(runner: Runner, ids: Tensor, streams: Sequence[Stream]) -> list[Tens
     return [seen[stream] for stream in streams]
 
 
-def putting(stage: Sequence[Stream], record: Sequence[Tensor]) -> Hooks:
+def zeroed_logits(runner: Runner, ids: Tensor, streams: Sequence[Stream]) -> Tensor:
+    def zero(stream: Stream) -> Hook:
+        return lambda tensor: stream.write(tensor, stream.read(tensor, *ids.shape).zero_())
+
+    logits = runner.hooked(ids, [(stream.site, zero(stream)) for stream in streams])
+    assert logits is not None
+    return logits
+
+
+def _putting(stage: Stage, record: Record) -> Hooks:
     def put(stream: Stream, values: Tensor) -> Hook:
         return lambda tensor: stream.write(tensor, values)
 
     return [(one.site, put(one, values)) for one, values in zip(stage, record, strict=True)]
 
 
+def _editing(stage: Stage, ids: Tensor, edit: Edit) -> Hooks:
+    """Returns hooks that wait for the last stream, and then edit all three in place."""
+    held: dict[Stream, Tensor] = {}
+
+    def hold(stream: Stream) -> Hook:
+        def hook(tensor: Tensor) -> None:
+            held[stream] = tensor
+            if len(held) == len(stage):
+                record = edit(Record(*(one.read(held[one], *ids.shape) for one in stage)))
+                for one, values in zip(stage, record, strict=True):
+                    one.write(held[one], values)
+
+        return hook
+
+    return [(stream.site, hold(stream)) for stream in stage]
+
+
 class ForeignModel:
-    def __init__(self, runner: Runner, stage: Stage, readout: Readout, context: int) -> None:
+    """`edits_in_one_pass` is false for code that uses one stream before it makes the next."""
+
+    def __init__(
+        self, runner: Runner, stage: Stage, edits_in_one_pass: bool, readout: Readout, context: int
+    ) -> None:
         self.runner, self.stage, self.readout = runner, stage, readout
+        self.edits_in_one_pass = edits_in_one_pass
         self.vocab_size, self.context = runner.vocab_size, context
 
     @property
@@ -62,8 +93,11 @@ class ForeignModel:
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         if edit is None:
             return self.runner.logits(ids)
-        # An edit needs the whole record, and the code may use one stream before it makes the next.
-        logits = self.runner.hooked(ids, putting(self.stage, edit(self.emit(ids))))
+        if self.edits_in_one_pass:
+            hooks = _editing(self.stage, ids, edit)
+        else:
+            hooks = _putting(self.stage, edit(self.emit(ids)))
+        logits = self.runner.hooked(ids, hooks)
         assert logits is not None
         return logits
 
@@ -76,7 +110,7 @@ class ForeignModel:
             logits = self._readout_pass(record, hooks)
             assert logits is not None
             return logits
-        features = self._until(record, self.readout.head.features, hooks)
+        (features,) = self._until(record, [self.readout.head.features], hooks)
         return features.reshape(*record.Bs.shape[:2], -1)
 
     def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
@@ -85,45 +119,49 @@ class ForeignModel:
         return F.linear(features, head.weight[vocabulary], head.bias[vocabulary])
 
     def rotors(self, record: Record) -> Tensor:
-        node = _found(self.readout.rotors, "no one tensor holds rotors as the scan applies them")
-        assert node.axes
-        rotors = node.axes.view(self._until(record, node.site, []), *record.Bs.shape[:2])
-        return rotors.reshape(*record.Bs.shape[:3], DIM, DIM)
+        if self.readout.rotors is None:
+            raise Unsupported("in this model's code no one tensor holds the rotors that it scans")
+        site, axes = self.readout.rotors
+        rotors = axes.view(self._until(record, [site], [])[0], *record.Bs.shape[:2])
+        return rotors.reshape(*record.Bs.shape[:3], DIM, DIM).float()
 
     def _cutting(self, record: Record, cut: str) -> Hooks:
         if cut == "eta_off":
-            node = _found(self.readout.attended, "no one tensor carries the attention's output")
-            return [(node.site, _replacing(None))]
+            sites = _found(self.readout.attended, "the attention's output")
+            return [(site, _replacing(None)) for site in sites]
         if cut == "scan_pinned":
             scanned = torch.zeros_like(record.Bs)
         elif cut == "scan_shuffled":
             scanned = record.Bs[:, shuffled_order(record.Bs.shape[1])]
         else:
             raise Unsupported(f"the readout has no cut named {cut}")
-        # The scan runs on the changed Bs, and only its result goes into a pass on the true record.
-        node = _found(self.readout.states, "no one tensor carries the scan's states onwards")
-        states = self._until(record._replace(Bs=scanned), node.site, [])
-        return [(node.site, _replacing(states))]
+        # The scan runs on the changed Bs, and only its results go into a pass on the true record.
+        sites = _found(self.readout.states, "the scan's states")
+        results = self._until(record._replace(Bs=scanned), sites, [])
+        return list(zip(sites, map(_replacing, results), strict=True))
 
-    def _until(self, record: Record, site: Site, hooks: Hooks) -> Tensor:
-        kept = []
+    def _until(self, record: Record, sites: list[Site], hooks: Hooks) -> list[Tensor]:
+        kept: dict[Site, Tensor] = {}
 
-        def stop(tensor: Tensor) -> None:
-            kept.append(tensor)
-            raise Stop
+        def keep(site: Site) -> Hook:
+            def hook(tensor: Tensor) -> None:
+                kept[site] = tensor.clone()
+                if len(kept) == len(sites):
+                    raise Stop
 
-        self._readout_pass(record, [*hooks, (site, stop)], site)
-        return kept[0]
+            return hook
 
-    def _readout_pass(self, record: Record, hooks: Hooks, end: Site | None = None) -> Tensor | None:
-        """The model's own pass on blank ids, with the record put in and the emitter idle."""
+        self._readout_pass(record, [*hooks, *((site, keep(site)) for site in sites)])
+        return [kept[site] for site in sites]
+
+    def _readout_pass(self, record: Record, hooks: Hooks) -> Tensor | None:
+        """Runs the model's own pass on blank ids, with the record put in and the emitter idle."""
         ids = record.Bs.new_zeros(record.Bs.shape[:2], dtype=torch.int64)
-        # The scan may come before Bq and Bk are made.
-        early = end is not None and (self.readout.head is None or end != self.readout.head.features)
-        streams = putting(self.stage, record)
+        streams = _putting(self.stage, record)
         try:
             with self._emitter_skipped():
-                return self.runner.hooked(ids, [*streams[: 1 if early else 3], *hooks])
+                # A pass that stops at the scan may end before Bq and Bk are made.
+                return self.runner.hooked(ids, [streams[0], *hooks], optional=streams[1:])
         except AuditError as error:
             raise Unsupported(f"the readout cannot run alone ({error})") from error
 
@@ -135,10 +173,12 @@ class ForeignModel:
             yield
 
 
-def _found(node: Node | None, otherwise: str) -> Node:
-    if node is None:
-        raise Unsupported(f"in this model's code {otherwise}")
-    return node
+def _found(sites: list[Site], part: str) -> list[Site]:
+    if not sites:
+        raise Unsupported(
+            f"in this model's code {part} cannot be told from the rest of the readout"
+        )
+    return sites
 
 
 def _replacing(values: Tensor | None) -> Hook:

@@ -1,24 +1,25 @@
 """Addresses for the tensors inside someone else's forward pass, and a way to act at them."""
 
-import dataclasses
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import cl33
+from cl33.witness.tensors import Stop, name_of, tensors_in
 
 _NOT_THEIRS = tuple(
     str(Path(package.__file__ or "").parent / "_")[:-1] for package in (torch, cl33)
 )
 
-Place = tuple[str, tuple[tuple[str, int], ...]]  # an operation's name, and the lines that led to it
+# An operation's name, and the file, line and function of each call that led to it.
+Place = tuple[str, tuple[tuple[str, int, str], ...]]
 Hook = Callable[[Tensor], None]
 
 
@@ -32,35 +33,19 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         operation, lines = self.place
-        where = " from ".join(f"{Path(file).name}:{line}" for file, line in lines[:2])
+        where = " from ".join(f"{Path(file).name}:{line}" for file, line, _ in lines[:2])
         call = f" (call {self.occurrence})" if self.occurrence > 1 else ""
         output = f" (tensor {self.slot + 1})" if self.slot else ""
-        return "the input of " * self.is_input + f"{operation.strip('_')} at {where}{call}{output}"
-
-
-class Stop(BaseException):
-    """Ends a pass early. Not an Exception, which the code that it passes through might catch."""
-
-
-def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and not isinstance(value, nn.Module | type | str):
-        items: Iterable[Any]
-        if isinstance(value, Mapping):
-            items = value.values()
-        elif isinstance(value, list | tuple):
-            items = value
-        elif dataclasses.is_dataclass(value):
-            items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        else:
-            items = getattr(value, "__dict__", {}).values()
-        for item in items:
-            yield from tensors_in(item, depth - 1)
+        return (
+            "the input of " * self.is_input
+            + f"{operation.strip('_')} at {where or 'the script'}{call}{output}"
+        )
 
 
 class Calls(TorchFunctionMode):
-    """Numbers the operations of one pass."""
+    """Counts how often one pass runs each operation at each place."""
+
+    ends_with: type[BaseException] = Stop
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,34 +53,34 @@ class Calls(TorchFunctionMode):
         self.root: FrameType | None = None
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """The function's result, or None if a hook stopped it."""
+        """Returns the function's result, or None if it was stopped early."""
         self.root = sys._getframe()
         try:
             with self:
                 return function()
-        except Stop:
+        except self.ends_with:
             return None
         finally:
             self.root = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.next_call(name_of(func))
+        return func(*args, **(kwargs or {}))
 
     def next_call(self, name: str) -> tuple[Place, int]:
         lines = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame is not self.root:
             if not frame.f_code.co_filename.startswith(_NOT_THEIRS):
-                lines.append((frame.f_code.co_filename, frame.f_lineno))
+                lines.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname))
             frame = frame.f_back
         place = (name, tuple(lines))
         self.counts[place] += 1
         return place, self.counts[place]
 
 
-def name_of(function: Any) -> str:
-    return str(getattr(function, "__name__", function))
-
-
 def call_cleanly(function: Any, args: Any, kwargs: Any) -> Any:
-    """Uninitialised memory would differ from pass to pass, and look like an effect."""
+    """Zeroes uninitialised memory, which would differ between passes and look like an effect."""
     result = function(*args, **kwargs)
     return result.zero_() if name_of(function) in ("empty", "empty_like", "new_empty") else result
 
@@ -136,7 +121,7 @@ class Axes(NamedTuple):
 
     @classmethod
     def find(cls, shape: torch.Size, rows: int, time: int) -> "Axes | None":
-        """For prime sizes. None for one step of a loop, or for scores with two time axes."""
+        """Needs prime sizes. Returns None for one step of a loop, or if two axes are time."""
         timed = [axis for axis, size in enumerate(shape) if size and size % time == 0]
         if len(timed) != 1 or shape[timed[0]] % time**2 == 0:
             return None
@@ -148,7 +133,7 @@ class Axes(NamedTuple):
         return cls(min(rowed, key=lambda axis: shape[axis] != rows), timed[0])
 
     def view(self, tensor: Tensor, rows: int, time: int) -> Tensor:
-        """(rows, time, ...), sharing the tensor's memory."""
+        """Returns the tensor as (rows, time, ...), in the same memory."""
         if self.row == self.time:
             return tensor.movedim(self.row, 0).unflatten(0, (rows, time, -1))
         return tensor.movedim((self.row, self.time), (0, 1)).unflatten(0, (rows, -1)).movedim(1, 2)

@@ -1,10 +1,10 @@
-"""Which form of each stream is the record: a head's output may be scaled or bounded before use."""
+"""Chooses which form of each stream is the record: a head's output may be scaled or bounded."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cl33.binding.search.streams import Candidate, Roles, Search, Stream
-from cl33.binding.search.trace import Node
+from cl33.binding.search.trace import Node, Trace
 
 
 class Stage(NamedTuple):
@@ -28,10 +28,16 @@ class Stages:
     def is_certain(self) -> bool:
         return len(self.handed_over) == 1 or all(len(forms) == 1 for forms in self.forms)
 
+    def in_order(self) -> list[Stage]:
+        """Returns the stages to hold against the script's ops-off, which tells only about Bs."""
+        others = [self.default._replace(Bs=form) for form in self.forms[0]]
+        return list(dict.fromkeys([self.default, *self.handed_over, *others]))
+
 
 def _forms(candidate: Candidate) -> list[Node]:
     """Views share their values, so the first node in each memory stands for them all."""
-    return list({node.memory: node for node in reversed(candidate.members)}.values())
+    first = {node.memory: node for node in reversed(candidate.forms)}
+    return sorted(first.values(), key=lambda node: -node.index)
 
 
 def find_stages(search: Search, roles: Roles) -> Stages:
@@ -39,10 +45,11 @@ def find_stages(search: Search, roles: Roles) -> Stages:
     forms[0] = [node for node in forms[0] if node in search.to_matrices] or forms[0]
 
     def carries_all(candidate: Candidate, node: Node) -> bool:
-        return not search.bypassed(candidate.members[:1], [node])
+        others = [form for other in roles for form in other.forms if form not in candidate.moves]
+        return not search.bypassed([candidate.root], [node, *others])
 
     def stage(nodes: list[Node]) -> Stage:
-        return Stage(*map(Candidate.at, roles, nodes))
+        return Stage(*(one.forms[node] for one, node in zip(roles, nodes, strict=True)))
 
     ranked = []
     for boundary in search.trace.boundaries:
@@ -61,11 +68,20 @@ def find_stages(search: Search, roles: Roles) -> Stages:
         handed_over.setdefault(found, evidence)
 
     last_complete = [
-        next((node for node in some if carries_all(candidate, node)), candidate.members[0])
+        next((node for node in some if carries_all(candidate, node)), candidate.root)
         for candidate, some in zip(roles, forms, strict=True)
     ]
     return Stages(
         next(iter(handed_over), stage(last_complete)),
         handed_over,
-        [list(map(candidate.at, some)) for candidate, some in zip(roles, forms, strict=True)],
+        [[one.forms[node] for node in some] for one, some in zip(roles, forms, strict=True)],
+    )
+
+
+def is_made_before_use(trace: Trace, stage: Stage) -> bool:
+    """Whether all three streams exist before any is used, so that one pass can edit them."""
+    nodes = [node for node in trace.nodes if node.site in {stream.site for stream in stage}]
+    views = {node.memory for node in nodes}
+    return all(
+        one.memory in views for one in trace.descendants(nodes) if one.index < nodes[-1].index
     )

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from cl33.algebra import COEFFICIENTS, DIM
-from cl33.binding.search.sites import Axes, Calls, Site, call_cleanly, name_of, tensors_in
+from cl33.binding.search.sites import Axes, Calls, Site, call_cleanly
+from cl33.witness.tensors import PRODUCTS, name_of, tensors_in
 
-PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "baddbmm", "einsum", "conv1d"}
 # These take a shape, type or device from their later arguments, and no values.
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
@@ -28,9 +28,10 @@ class Node:
     parents: list["Node"]
     value: Tensor | None  # a copy; None for a write into part of a tensor
     memory: Memory
-    axes: Axes | None = None
+    axes: Axes | None = None  # set if the node is whole: it holds every position once
     constants: list[Tensor] = field(default_factory=list)  # a product's weight and bias
-    operand: Site | None = None  # set on a projection: a learned product with the tokens' side
+    operand: Site | None = None  # of a product with learned weights: its other input
+    names: set[str] = field(default_factory=set)  # of the variables that held it
 
 
 @dataclass
@@ -80,18 +81,18 @@ class Trace(Calls):
         return self._latest.get(_identity(tensor)) or self._last_write(tensor)
 
     def view(self, node: Node, value: Tensor | None = None) -> Tensor:
-        """A whole node's value as (rows, time, width)."""
+        """Returns a whole node's value as (rows, time, width)."""
         assert node.axes and node.value is not None
         tensor = node.value if value is None else value
         return node.axes.view(tensor, self.rows, self.time).flatten(2)
 
     def width(self, node: Node) -> int:
-        """Floats a position; 0 for a node that does not hold every position once."""
+        """Returns the floats that a whole node holds for each position, and 0 for any other."""
         whole = node.axes and node.value is not None and node.value.is_floating_point()
         return node.value.numel() // self.ids.numel() if whole and node.value is not None else 0
 
     def descendants(self, sources: Iterable[Node], avoiding: Iterable[Node] = ()) -> set[Node]:
-        """With the sources themselves."""
+        """Includes the sources themselves."""
         blocked = set(avoiding)
         reached = set(sources) - blocked
         for node in self.nodes:
@@ -100,7 +101,7 @@ class Trace(Calls):
         return reached
 
     def ancestors(self, targets: Iterable[Node]) -> set[Node]:
-        """Without the targets themselves, unless one leads to another."""
+        """Excludes the targets themselves, unless one leads to another."""
         reached = {parent for target in targets for parent in target.parents}
         for node in reversed(self.nodes):
             if node in reached:
@@ -175,4 +176,7 @@ class Trace(Calls):
             held = tensors_in(result if event == "return" else dict(frame.f_locals))
             memories = {self._memory(tensor) for tensor in held if tensor.layout == torch.strided}
             self.boundaries.append(Boundary(frame.f_code.co_qualname, event == "return", memories))
+            for name, value in frame.f_locals.items():
+                if isinstance(value, Tensor) and (node := self.node_of(value)):
+                    node.names.add(name)
             self._watching = True
