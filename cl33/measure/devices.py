@@ -47,8 +47,7 @@ def _gpu_problem(index: int) -> str | None:
         return None
     return (
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}"
-        f" (sm_{major}{minor}); install a build that has, such as CUDA 12.6's for a V100"
-        " (docs/install.md)"
+        f" (sm_{major}{minor}); for a V100 run `make audit TORCH=cu126`, or see docs/install.md"
     )
 
 

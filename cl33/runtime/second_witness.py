@@ -64,7 +64,7 @@ class Witness:
             return shows(output, figures[name])
         # The tensors do not say which condition is the native one, so the labels must not object.
         with suppress(Unsupported):
-            low, high = read_figure(output, "native_ppl").reach
+            low, high = read_figure(output, "native_ppl").span
             if low <= figures["ops_off_ppl"] <= high and not low <= figures["native_ppl"] <= high:
                 return False
         return shows(output, figures["native_ppl"]) and shows(output, figures["ops_off_ppl"])
@@ -93,4 +93,4 @@ class Witness:
 
 def relative_gap(ours: Figure, theirs: Figure) -> float:
     """Allows for the rounding of a printed figure, and for positions at which tokens tie."""
-    return ours.distance(*theirs.reach) / max(theirs, 1)
+    return ours.distance(*theirs.span) / max(theirs, 1)

@@ -43,7 +43,7 @@ class Truth:
         nats = [float(torch.cat(losses).mean()) for losses in columns]
         found = sorted(range(len(nats)), key=nats.__getitem__)
         with suppress(Unsupported):
-            low, high = read_figure(self.output, figure).reach
+            low, high = read_figure(self.output, figure).span
 
             def is_printed(loss: float) -> bool:
                 perplexity = math.exp(min(loss, 700))
@@ -125,7 +125,7 @@ class ProbeTruth:
             rates.append(float((logits.argmax(-1).cpu() == row).double().mean()))
         top1 = sum(rates) / len(rates)
         with suppress(Unsupported):
-            low, high = read_figure(self.output, "top1", self.sample.source_names).reach
+            low, high = read_figure(self.output, "top1", self.sample.source_names).span
             is_near = low - 0.01 <= top1 <= high + 0.01
             if not is_near and not any(shows(self.output, rate) for rate in (top1, *rates)):
                 raise AuditError(f"{READOUT_SCRIPT} prints another rate than its predictions give")

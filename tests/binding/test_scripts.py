@@ -53,7 +53,8 @@ HABITS = {
         (
             MODEL,
             "        loss = None",
-            "        self.seen += 1\n        logits = logits * self.gain / self.seen\n        loss = None",
+            "        self.seen += 1\n        logits = logits * self.gain / self.seen\n"
+            "        loss = None",
         ),
         loop(
             "model.reset()",
@@ -71,7 +72,8 @@ HABITS = {
             "def nats(model, x, y, off):\n"
             "    Bs, Bq, Bk = model.emit_operators(x)\n"
             "    total = 0\n"
-            "    for h, t in zip(model.assemble(Bs * (not off), Bq, Bk).split(20, 1), y.split(20, 1)):\n"
+            "    features = model.assemble(Bs * (not off), Bq, Bk)\n"
+            "    for h, t in zip(features.split(20, 1), y.split(20, 1)):\n"
             "        logits = model.lm_head(h)\n"
             "        logits[..., -1] = -torch.inf\n"
             "        total -= logits.log_softmax(-1).gather(-1, t[..., None]).sum().item()\n"
@@ -99,7 +101,7 @@ def test_our_figures_are_the_scripts_however_it_calls_the_model(foreign, habit):
     ("edit", "cause"),
     [
         (
-            (MODEL, "Bs = torch.zeros_like(Bs)", "Bs, Bq, Bk = 0 * Bs, 0 * Bq, 0 * Bk + 1"),
+            (MODEL, "Bs = torch.zeros_like(Bs)", "Bs = 0 * Bs + 0.1"),
             "ops-off of",
         ),
         ((MODEL, "Bs = torch.zeros_like(Bs)", "Bq = 0 * Bq"), "it zeroes Bq"),

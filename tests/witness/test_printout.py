@@ -16,7 +16,7 @@ from cl33.witness.printout import read_figure
 )
 def test_the_bottlenecks_figures_are_read(output):
     figures = [read_figure(output, name) for name in ("native_ppl", "ops_off_ppl", "ratio")]
-    assert figures == [68.6, 18552.6, 270] and figures[2].reach == (269.5, 270.5)
+    assert figures == [68.6, 18552.6, 270] and figures[2].span == (269.5, 270.5)
 
 
 @pytest.mark.parametrize(
