@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from cl33.bundle.tree import File
 from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.measure.devices import available_device, batch_rows, use_true_fp32
 from cl33.measure.protocol import BoundProbe, Decoder
+from cl33.runtime.memo import Memo
 from cl33.witness.code import code_files
 from cl33.witness.process import Testimony
 
@@ -34,20 +35,13 @@ class Weights:
         self.device = available_device(device)
         self.evidence: list[str] = []
         self.testimonies: dict[str, Testimony] = {}  # what the author's script gave for each slice
-        self._loaded: dict[str, Any] = {}
+        self._loaded = Memo()
 
     def once(self, key: str, make: Callable[[], T]) -> T:
-        """A failure is kept too: fifty rows should not each wait for the same one."""
+        """Loads something on first use, with full fp32 precision switched on."""
         if key not in self._loaded:
             use_true_fp32()
-            try:
-                self._loaded[key] = make()
-            except AuditError as error:
-                self._loaded[key] = error
-        if isinstance(self._loaded[key], AuditError):
-            raise self._loaded[key]
-        made: T = self._loaded[key]
-        return made
+        return self._loaded.once(key, make)
 
     def unload(self) -> None:
         if self._loaded:
@@ -106,7 +100,7 @@ class Weights:
         return BoundProbe(probe, emit)
 
     def fingerprint(self, with_probe: bool) -> dict[str, str]:
-        """The hashes of all that a pass depends on, each verified."""
+        """Returns the verified hashes of all the files that a pass depends on."""
         if isinstance(self.source, str):
             assert isinstance(self.binding, HubBinding)
             return {"model": self.binding.sha256}
@@ -120,7 +114,7 @@ class Weights:
 
     @contextmanager
     def untrained(self, seed: int = 0) -> Iterator[None]:
-        """Meanwhile the model is as at a start: small random matrices, unit gains, no bias."""
+        """Inside it the model has untrained weights: small random matrices, unit gains, no bias."""
         parameters = dict(self.binding.module.named_parameters())
         if not parameters:
             raise Unsupported("the adapter does not show the model's parameters")

@@ -162,8 +162,9 @@ class CallRecorder(LossObserver):
                 for module in root.modules()
             }
         elif self._preparing is None and name.rpartition(".")[2] != "__init__":
-            owner = next(iter([*args, *kwargs.values()]), None)
-            if isinstance(owner, nn.Module) and not list(tensors_in((args, kwargs))):
+            given = [*args, *kwargs.values()]
+            is_method = "self" in kwargs or (given and isinstance(given[0], nn.Module))
+            if is_method and not list(tensors_in(given[1:])):
                 step = self._step(name, function, args, kwargs, takes_rows=True, always=True)
                 self._preparing = (frame, step) if step else None
 

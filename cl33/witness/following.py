@@ -118,6 +118,7 @@ def follow(
                 patch.object(torch, "use_deterministic_algorithms", lambda *_, **__: None),
                 patch.object(torch, "load", _mapped_load(torch.load)),
                 patch.object(torch.cuda, "is_available", lambda: False),
+                patch.object(torch.backends.mps, "is_available", lambda: False),
                 patch.object(nn.Module, "load_state_dict", _noting(run.loads, on_load)),
                 # A model built in inference mode could not be edited afterwards.
                 patch.object(torch.inference_mode, "__enter__", lambda *_: None),
