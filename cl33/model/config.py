@@ -1,10 +1,11 @@
-"""The shapes of the language model and of the probe. Primitives only, as checkpoints store them."""
+"""The settings of the language model and of the probe. Checkpoints store them as primitives."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Size = Annotated[int, Field(gt=0, strict=True)]
+Scale = Annotated[float, Field(ge=1e-6, le=1)]
 Design = Literal["whole", "no_tower", "identity_scan", "plain"]
 
 
@@ -19,7 +20,14 @@ class LMConfig(BaseModel):
     layers: Size = 3
     heads: Size = 4
     mlp_width: Size = 384
+    # These bound the coefficients of Bs. Boosts of order one make the scan chaotic: its gradients
+    # drown the emitter's, and only a few steps can be undone in floating point. Small rotations
+    # let a state remember more than a token or two. Our recipes set both scales and `attention`.
+    # The defaults are what a checkpoint that stores none of the three was trained with.
+    boost_scale: Scale = 1.0
+    rotation_scale: Scale = 1.0
     # The readout.
+    attention: Literal["states", "record"] = "states"  # See `Readout.attention_inputs`.
     tower_width: Size = 512
     features: Size = 128
     tied: bool = True
@@ -39,11 +47,12 @@ class ProbeConfig(BaseModel):
     record_width: Size
     hidden: Size
     vocab_size: Size
-    rank: Size | None = None  # factorises the output layer, which is most of a probe's size
+    rank: Size | None = None  # It factorises the output layer, which is most of a probe's size.
     activation: str = "gelu"
 
 
-# The card fixes the record, context, vocabulary and size. How the size divides is our reading.
+# The model card gives the record, the context, the vocabulary and the number of parameters.
+# How those parameters divide between the parts is our guess.
 PUBLISHED_SHAPE = LMConfig(
     vocab_size=50262,
     blocks=32,

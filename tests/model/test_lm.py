@@ -1,11 +1,12 @@
 import pytest
 import torch
 
+from cl33 import algebra
 from cl33.model.config import PUBLISHED_PROBE_SHAPE, PUBLISHED_SHAPE
 from cl33.model.lm import OperatorLM, scan
 from cl33.model.probe import Probe
 from cl33.record import shuffled_order
-from tests.support import markov_rows, tiny_model
+from tests.support import TINY, markov_rows, tiny_model
 
 
 def count(module):
@@ -45,3 +46,16 @@ def test_an_inner_cut_leaves_the_towers_view_of_bs(cut):
 def test_the_shuffle_is_a_fixed_permutation():
     assert shuffled_order(50).equal(shuffled_order(50))
     assert shuffled_order(50).tolist() != list(range(50)) == sorted(shuffled_order(50).tolist())
+
+
+def test_the_scales_bound_the_record_and_a_rotor_is_its_exact_exponential():
+    model = OperatorLM(TINY.model_copy(update={"boost_scale": 0.005, "rotation_scale": 0.1}))
+    model.emitter.streams.weight.data *= 1000  # Every coefficient now reaches its bound.
+    record = model.emit(torch.from_numpy(markov_rows(2, 9, 0)))
+    basis = algebra.generators(record.Bs)
+    is_boost = (basis == basis.mT).all(-1).all(-1)
+    torch.testing.assert_close(record.Bs.abs().amax((0, 1, 2)), torch.where(is_boost, 0.005, 0.1))
+    rotors = torch.matrix_exp(algebra.generator(record.Bs))
+    torch.testing.assert_close(model.rotors(record), rotors)
+    states = model.readout.states(record.Bs, model.readout.start)
+    torch.testing.assert_close(states, scan(rotors, model.readout.start))
