@@ -1,4 +1,4 @@
-"""The binding of a module that follows our protocol as it is."""
+"""Binds a module that already follows our protocol, and so needs no translation."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,8 +1,15 @@
-"""Loads a checkpoint or a probe that cl33 itself trained."""
+"""Loads a model or a probe that cl33 itself trained.
 
-from typing import Any
+A config is compared with the file's tensors before anything is allocated, because a small file
+can ask for an enormous model.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from cl33.binding.native import NativeBinding
 from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, load_strictly, without_initialising
@@ -11,30 +18,65 @@ from cl33.errors import IntegrityError
 from cl33.model.config import LMConfig, ProbeConfig
 from cl33.model.probe import ACTIVATIONS, Probe
 
+Module = TypeVar("Module", bound=nn.Module)
 
-def _own_config(checkpoint: Checkpoint, architecture: str) -> dict[str, Any]:
+
+def _stored_config(
+    checkpoint: Checkpoint, classes: Collection[str], role: str
+) -> tuple[str, dict[str, Any]]:
+    """Returns the name of the stored class, which must be one of `classes`, and its settings."""
     config = checkpoint.config
-    if (found := config.pop(ARCHITECTURE)) != architecture:
-        raise IntegrityError(f"{checkpoint.name}: holds a {found} where a {architecture} belongs")
-    return config
+    if (found := str(config.pop(ARCHITECTURE))) not in classes:
+        raise IntegrityError(f"{checkpoint.name}: holds a {found} where a {role} belongs")
+    return found, config
+
+
+def _misfit(checkpoint: Checkpoint, cause: str) -> IntegrityError:
+    return IntegrityError(f"{checkpoint.name}: its config does not fit its tensors: {cause}")
+
+
+def _require_layers(checkpoint: Checkpoint, layers: int) -> None:
+    """Even on the meta device each layer takes time to build, so they are counted first."""
+    stored = {found[0] for key in checkpoint.state if (found := re.search(r"\.layers\.\d+", key))}
+    if len(stored) != layers:
+        raise _misfit(checkpoint, f"it asks for {layers:,} layers, and there are {len(stored):,}")
+
+
+def _checked_skeleton(build: Callable[[], Module], checkpoint: Checkpoint) -> Module:
+    """Builds a module on the meta device, and requires a stored tensor of each of its shapes."""
+    try:
+        with torch.device("meta"), without_initialising():
+            skeleton = build()
+    except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+        raise _misfit(checkpoint, "it asks for sizes that no tensor can have") from error
+    for key, tensor in skeleton.state_dict().items():
+        if key not in checkpoint.state:
+            raise _misfit(checkpoint, f"{key} is missing")
+        if (stored := checkpoint.state[key].shape) != tensor.shape:
+            raise _misfit(checkpoint, f"{key} should be {[*tensor.shape]}, and is {[*stored]}")
+    return skeleton
 
 
 def own_probe(checkpoint: Checkpoint, device: torch.device) -> Probe:
-    config = validate(ProbeConfig, _own_config(checkpoint, "Probe"), checkpoint.name)
+    _, settings = _stored_config(checkpoint, ["Probe"], "probe")
+    config = validate(ProbeConfig, settings, checkpoint.name)
     if config.activation not in ACTIVATIONS:
         raise IntegrityError(f"{checkpoint.name}: unknown activation {config.activation}")
-    with torch.device("meta"):
-        probe = Probe(config)
+    probe = _checked_skeleton(lambda: Probe(config), checkpoint)
     load_strictly(probe, checkpoint)
     return probe.to(device)
 
 
 class OwnBinding(NativeBinding):
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        from cl33.model.lm import OperatorLM  # transformers takes seconds to import
+        from cl33.model import designs  # It imports transformers, which takes seconds.
 
-        config = validate(LMConfig, _own_config(checkpoint, "OperatorLM"), checkpoint.name)
+        name, settings = _stored_config(checkpoint, designs.STORED_DESIGNS, "language model")
+        design, config = designs.STORED_DESIGNS[name], validate(LMConfig, settings, checkpoint.name)
+        _require_layers(checkpoint, config.layers + (design == "plain"))
+        _checked_skeleton(lambda: designs.build(design, config), checkpoint)
+        # The skeleton cannot be used, as a checkpoint does not store the rotary frequencies.
         with without_initialising():
-            model = OperatorLM(config)
+            model = designs.build(design, config)
         load_strictly(model, checkpoint)
-        super().__init__(model, device, "cl33's own OperatorLM, as the checkpoint's config says")
+        super().__init__(model, device, f"cl33's own {name}, as the checkpoint's config says")

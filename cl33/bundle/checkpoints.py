@@ -139,8 +139,10 @@ def save_checkpoint(
     path: Path, module: nn.Module, config: BaseModel, step: int, **extras: Any
 ) -> None:
     """Saves in float16, which halves a bundle. Every figure is measured on the stored weights."""
+    state = module.state_dict(keep_vars=True)
+    halves = {id(value): value.detach().cpu().half() for value in state.values()}
     contents = {
-        "model_state": {key: value.cpu().half() for key, value in module.state_dict().items()},
+        "model_state": {key: halves[id(value)] for key, value in state.items()},  # Ties stay tied.
         "config": {ARCHITECTURE: type(module).__name__, **config.model_dump()},
         "step": step,
         **extras,
