@@ -8,7 +8,16 @@ import typer
 
 from cl33 import __version__
 from cl33.allocator import ask_for_huge_pages
-from cl33.cli import auditing, benchmark, bundles, freezing, measuring, reports, training
+from cl33.cli import (
+    auditing,
+    benchmark,
+    bundles,
+    freezing,
+    generating,
+    measuring,
+    reports,
+    training,
+)
 from cl33.cli.common import say
 from cl33.errors import AuditError, first_line
 
@@ -33,6 +42,7 @@ for command in (
     measuring.bottleneck,
     measuring.readout,
     measuring.perplexity,
+    generating.generate,
     benchmark.bench,
 ):
     app.command()(command)
