@@ -30,11 +30,12 @@ def controls(
     recipe: Annotated[Path, typer.Option(help="Default: ours.")] = paths.CONTROLS_RECIPE,
     device: Device = "cpu",
     work: Annotated[Path | None, typer.Option(help="For downloads and resumable state.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Keep each run here, ready to freeze.")] = None,
 ) -> None:
     """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
     from cl33.train.training_controls import compare_designs
 
     if results.is_dir() or results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
-    found = compare_designs(recipe, device, work, say)
+    found = compare_designs(recipe, device, work, say, save)
     write_text(results, found.model_dump_json(indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""The recorded results of the training controls: written by training, and shown in reports."""
+"""The recorded results of the training controls. Training writes them, and reports show them."""
 
 from typing import Literal
 
@@ -14,7 +14,10 @@ class _Recorded(BaseModel):
 class Run(_Recorded):
     seed: int
     perplexity: PositiveFloat
-    scan_pinned_perplexity: float | None = None  # the whole model's, pinned after training
+    # The three cuts are made after training. A run has only those that apply to its design.
+    scan_pinned_perplexity: float | None = None
+    ops_off_perplexity: PositiveFloat | None = None
+    mean_ablated_perplexity: PositiveFloat | None = None  # Bs is replaced by its mean.
     minutes: float
 
 
@@ -28,7 +31,7 @@ class TrainingControls(_Recorded):
     format: Literal[1] = 1
     recipe_sha256: str
     training_text_sha256: str
-    training_tokens: int  # of each run
+    training_tokens: int  # Each run trains on so many.
     heldout_tokens: int
     torch: str
     device: str

@@ -20,7 +20,7 @@ TUNING_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Split:
-    """One source as three streams of whole documents, in the order train, tuning, held out."""
+    """One source's tokens. Its first documents are for training, and its last are held out."""
 
     train: Ids
     tuning: Ids
@@ -57,7 +57,7 @@ class Corpus:
     @classmethod
     def build(cls, recipe: LMRecipe, recipe_folder: Path, packages: Path) -> "Corpus":
         splits = {}
-        seen: set[str] = set()  # a repeated document could be both trained on and held out
+        seen: set[str] = set()  # A repeated document could be both trained on and held out.
         for source in recipe.sources:
             found = dict.fromkeys(documents(source, recipe_folder, packages))
             texts = [text for text in found if text not in seen]
@@ -72,8 +72,8 @@ class Corpus:
         return torch.from_numpy(np.bincount(self.train, minlength=vocab_size))
 
     def training_rows(self, first: int, count: int, length: int, seed: int) -> Tensor:
-        """Rows `first` to `first + count` of an endless stream that is reshuffled at each epoch."""
-        windows = len(self.train) // length - 1  # one is spare, to shift the cuts each epoch
+        """Returns `count` rows, from row `first` of an endless stream that each epoch shuffles."""
+        windows = len(self.train) // length - 1  # One is spare, so each epoch can shift them.
         if windows < 1:
             raise AuditError(f"the sources have too little training text for rows of {length} ids")
         epochs, places = np.divmod(np.arange(first, first + count), windows)

@@ -18,7 +18,7 @@ SAVE_EVERY_SECONDS = 60.0
 
 
 def step_seed(seed: int, step: int) -> int:
-    """Each step's randomness hangs on its number alone, so a resumed run takes the same path."""
+    """A step's randomness depends on its number alone, so a resumed run takes the same path."""
     return int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
 
 
@@ -30,7 +30,7 @@ def fit(
     settings: Optimiser,
     state_file: Path | None,
 ) -> float:
-    """Trains up to `steps`, from `state_file` if it exists. Returns the seconds of all sittings."""
+    """Trains up to `steps`, resuming from `state_file`. Returns the seconds of all its runs."""
     steppers = optimisers(model, vocab_size, settings)
     groups = [
         (stepper, index, group["lr"])
@@ -39,7 +39,10 @@ def fit(
     ]
     first, seconds = 0, 0.0
     if state_file and state_file.exists():
-        state = torch.load(state_file, map_location="cpu", weights_only=True)
+        try:
+            state = torch.load(state_file, map_location="cpu", weights_only=True)
+        except Exception as error:  # A damaged archive fails in many ways.
+            raise AuditError(f"{state_file}: damaged; delete it to train from the start") from error
         model.load_state_dict(state["model"])
         for stepper, saved in zip(steppers, state["optimisers"], strict=True):
             stepper.load_state_dict(saved)
@@ -72,7 +75,7 @@ def fit(
                 "step": step + 1,
                 "seconds": seconds,
             }
-            with replacing(state_file) as scratch:
-                torch.save(state, scratch)
+            with replacing(state_file) as scratch, scratch.open("wb") as file:
+                torch.save(state, file)
     model.eval()
     return seconds

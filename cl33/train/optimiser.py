@@ -62,7 +62,7 @@ def optimisers(
 
 
 def rate_factor(step: int, steps: int, settings: Optimiser) -> float:
-    """Linear up over the first `warmup` of the run, flat, then down over the last `decay`."""
+    """The rate rises over the first `warmup` of the run, and falls over the last `decay`."""
     rising = (step + 1) / max(1.0, settings.warmup * steps)
     falling = (steps - step) / max(1.0, settings.decay * steps)
     return min(1.0, rising, falling)

@@ -1,5 +1,6 @@
 """Trains a probe on a frozen model's records, for our model or a foreign one."""
 
+import tempfile
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ CAPTURE_TOKENS = 4096
 
 @torch.no_grad()
 def capture(subject: Subject, rows: Tensor) -> Tensor:
-    """(rows, time) ids → (rows × time, record width) in float16, on the CPU."""
+    """Maps ids (rows, time) to records (rows × time, record width), in float16 on the CPU."""
     model, size = subject.model, max(1, CAPTURE_TOKENS // rows.shape[1])
     width = model.emit(rows[:1, :2].to(subject.device)).captured().shape[-1]
     records = torch.empty(*rows.shape, width, dtype=torch.float16)
@@ -35,11 +36,14 @@ def capture(subject: Subject, rows: Tensor) -> Tensor:
 def train_probe(
     subject: Subject, rows: Tensor, settings: ProbeTraining, seed: int, state_file: Path | None
 ) -> tuple[Probe, float]:
-    """The probe after the last step, and the seconds of training."""
+    """Returns the probe after the last step, and the seconds of training."""
     device, vocab_size = subject.device, subject.model.vocab_size
     records, tokens = capture(subject, rows), rows.flatten()
     sample = records[:: max(1, len(records) // 50_000)].float()
-    mean, spread = sample.mean(0).to(device), sample.std(0).clamp(min=1e-2).to(device)
+    # A nearly constant coefficient is not stretched so far that float16 weights would lose it. The
+    # floor follows the coefficient's own size, since models emit them on very different scales.
+    floor = (sample.mean(0).abs() / 100).clamp(min=1e-4)
+    mean, spread = sample.mean(0).to(device), sample.std(0).maximum(floor).to(device)
 
     torch.manual_seed(seed)
     config = ProbeConfig(
@@ -59,30 +63,42 @@ def train_probe(
         targets = tokens[chosen].to(device)
         return loss(features, probe.output.weight, probe.output.bias, targets, draw)
 
-    with torch.enable_grad():  # a foreign script may have turned gradients off for good
+    with torch.enable_grad():  # A foreign script may have turned gradients off for good.
         seconds = fit(probe, loss_at, settings.steps, vocab_size, settings, state_file)
-    with torch.no_grad():  # fold the standardising into the first layer: a probe reads raw records
+    with torch.no_grad():  # A probe reads raw records, so its first layer takes over the scaling.
         probe.hidden.weight /= spread
         probe.hidden.bias.sub_(probe.hidden.weight @ mean)
     return probe, seconds
 
 
 def save_probe(
-    path: Path, probe: Probe, steps: int, rows: Tensor, subject: Subject, heldout: Slice
+    path: Path,
+    probe: Probe,
+    steps: int,
+    rows: Tensor,
+    subject: Subject,
+    heldout: Slice,
+    **extras: str,
 ) -> None:
-    """With its card, which is measured on the weights as stored, and the tokens that it saw."""
+    """Also stores the tokens that the probe saw, and the scores of its float16 weights."""
     seen = rows.flatten().bincount(minlength=probe.vocab_size) > 0
-    save_checkpoint(path, probe, probe.config, steps, seen_tokens=seen)
-    stored = File(Tree.as_it_stands(path.parent, [path.name]), path.name)
+    # The probe is scored in another file, so that a kill never leaves one without its scores.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        save_checkpoint(Path(scratch, PROBE), probe, probe.config, steps)
+        scores = _scores(File(Tree.as_it_stands(Path(scratch), [PROBE]), PROBE), subject, heldout)
+    save_checkpoint(path, probe, probe.config, steps, seen_tokens=seen, card=scores, **extras)
+
+
+def _scores(stored: File, subject: Subject, heldout: Slice) -> dict[str, object]:
     weights = subject.weights
     reader = Subject.open(weights.source, stored, str(weights.device), weights.settings)
     decoding = reader.on(heldout).decode()
+    reader.weights.unload()  # Windows cannot remove a file that is still mapped.
     rates = {name: round(decoding.of_source(name).top1, 3) for name in heldout.source_names}
-    card = {
+    return {
         "positions": decoding.positions,
         "top1": round(decoding.top1, 4),
         "top5": round(decoding.top5, 4),
         "ce_bits": round(decoding.ce_bits, 4),
         "per_source_top1": rates,
     }
-    save_checkpoint(path, probe, probe.config, steps, seen_tokens=seen, card=card)

@@ -1,4 +1,4 @@
-"""The same small probe recipe on a trained emitter and on an untrained one."""
+"""Fits one small probe recipe to a trained emitter or to an untrained one, to compare the two."""
 
 from contextlib import nullcontext
 

@@ -16,7 +16,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class Source(Section):
     name: Annotated[str, Field(min_length=1)]
-    folder: Path | None = None  # relative to the recipe
+    folder: Path | None = None  # It is relative to the recipe.
     pypi: str | None = None
     debian: str | None = None
     files: str = "**/*.txt"
@@ -50,18 +50,26 @@ class Optimiser(Section):
 class LMTraining(Optimiser):
     phases: Annotated[list[Phase], Field(min_length=1)]
 
+    @property
+    def steps(self) -> int:
+        return sum(phase.steps for phase in self.phases)
+
+    @property
+    def tokens(self) -> int:
+        return sum(phase.steps * phase.rows * phase.context for phase in self.phases)
+
 
 class ProbeTraining(Optimiser):
     hidden: Size = 1024
     rank: Size | None = 128
-    rows: Size  # of the model's context each; their records are held in memory
+    rows: Size  # Each is as long as the model's context. Their records are held in memory.
     steps: Size
     positions: Size = 2048
     negatives: Size = 2048
 
 
 class Slices(Section):
-    """Rows for each source. By default the sources share 12 and 48."""
+    """The rows to take from each source. By default there are 12 and 48 in all."""
 
     frozen: Size | None = None
     heldout: Size | None = None

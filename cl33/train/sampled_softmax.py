@@ -15,14 +15,14 @@ class SampledSoftmax:
     def __init__(self, counts: Tensor, negatives: int) -> None:
         weights = (counts.double() + 1) ** 0.75
         chance = weights * negatives / weights.sum()
-        for _ in range(20):  # hand what the cap at 1 cuts off to the other tokens
+        for _ in range(20):  # What the cap at 1 takes from common tokens goes to the others.
             chance = (chance * negatives / chance.sum()).clamp(max=1)
         self.chance = chance.float()
 
     def __call__(
         self, features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, seed: int
     ) -> Tensor:
-        """features (n, width), weight (vocabulary, width), targets (n,) → the mean loss in nats."""
+        """Returns the mean loss in nats, for features (n, width) and targets (n,)."""
         draw = torch.rand(len(self.chance), generator=torch.Generator().manual_seed(seed))
         sampled = (draw < self.chance).nonzero()[:, 0]
         log_chance = self.chance[sampled, None].log().to(bias)
@@ -36,7 +36,7 @@ class SampledSoftmax:
         left = torch.cat([features, torch.ones_like(target_logit), target_logit], dim=1)
         right = [negative_rows, negative_bias - log_chance, -torch.ones_like(negative_bias)]
         logits = left @ F.pad(torch.cat(right, dim=1), (0, 0, 1, 0)).T
-        with torch.no_grad():  # a target is not its own negative
+        with torch.no_grad():  # A target is not its own negative.
             column = torch.searchsorted(sampled, targets).clamp(max=len(sampled) - 1)
             hit = (sampled[column] == targets).nonzero()[:, 0]
             logits[hit, column[hit] + 1] = -torch.inf

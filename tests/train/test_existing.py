@@ -35,7 +35,11 @@ def test_from_weights_and_text_to_an_audit(tokenizer, weights_and_code, tmp_path
     assert cl33(*freeze, "--heldout-text", tmp_path / "held", "--context", 32).code == 0
     assert "has no probe" in audit(folder, "--trust-code", "-m", "core").out
     cl33(*freeze, "--probe-text", tmp_path / "held").assert_one_line("must not train on its test")
-    assert cl33(*freeze, "--probe-text", tmp_path / "train", "--probe-steps", 8).code == 0
+    probing = (*freeze, "--probe-text", tmp_path / "train", "--probe-steps")
+    assert cl33(*probing, 8).code == 0
+    # A command that was killed after it wrote the slices and the probe can be given again.
+    assert cl33(*probing, 8, "--heldout-text", tmp_path / "held", "--context", 32).code == 0
+    cl33(*probing, 9).assert_one_line("probe.pt: exists")
     result = audit(folder, "--trust-code", "-m", "core")
     assert result.having("pass") >= {"swap", "native", "top1-a", "top1-b", "card-a", "total-top1"}
     assert result.having("fail", "error") <= {"floor", "readable"}

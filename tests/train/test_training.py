@@ -1,3 +1,6 @@
+import shutil
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +8,7 @@ import torch.nn.functional as F
 
 from cl33.api import AuditError
 from cl33.bundle.slice_making import cut_slices
-from cl33.train import loop
+from cl33.train import loop, staging
 from cl33.train.corpus import Corpus, split_documents
 from cl33.train.lm import train_lm
 from cl33.train.recipe import Recipe
@@ -89,4 +92,62 @@ def test_mistakes_get_one_line_and_lose_nothing(mine, tmp_path):
     (tmp_path / "r.toml").write_text("sed = 1")
     cl33("train", tmp_path / "r.toml", tmp_path / "b").assert_one_line("r.toml", "sed: unknown key")
     cl33("train", tmp_path, mine).assert_one_line("lm.pt", "--replace")
-    cl33("train", tmp_path, tmp_path / "b").assert_one_line("no file that matches")
+    (tmp_path / "empty").mkdir()
+    cl33("train", tmp_path / "empty", tmp_path / "b").assert_one_line("no file that matches")
+
+
+RECIPE = """
+sources = [{ name = "text", folder = "text" }]
+model = { context = 8, blocks = 1, width = 8, layers = 1, heads = 1, mlp_width = 8, features = 8 }
+lm = { phases = [{ steps = 2, rows = 2, context = 8, negatives = 8 }] }
+probe = { hidden = 8, rank = 4, rows = 8, steps = 2, positions = 16, negatives = 8 }
+slices = { frozen = 1, heldout = 2 }
+"""
+
+
+@pytest.fixture
+def train(tokenizer, tmp_path):
+    (tmp_path / "text").mkdir()
+    for number in range(10):
+        (tmp_path / "text" / f"{number}.txt").write_text(f"Page {number} of a book. " * 20)
+    (tmp_path / "r.toml").write_text(RECIPE)
+    return lambda: cl33("train", tmp_path / "r.toml", tmp_path / "b", "--work", tmp_path / "work")
+
+
+def test_the_same_command_finishes_a_killed_copy_and_no_other_does(train, tmp_path, monkeypatch):
+    def killed(source, path):
+        if path.name == "probe.pt":
+            path.with_name(".123.probe.pt").write_text("half a file")
+            raise KeyboardInterrupt
+        shutil.copyfile(source, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(staging, "copy_file", killed)
+        assert train().code != 0
+    (tmp_path / "r.toml").write_text("seed = 1" + RECIPE)
+    train().assert_one_line("lm.pt", "--replace")
+    (tmp_path / "r.toml").write_text(RECIPE)
+    assert train().code == 0
+    names = {path.name for path in (tmp_path / "b").iterdir()}
+    assert names == {"lm.pt", "probe.pt", "frozen.npy", "heldout.npz"}
+    train().assert_one_line("lm.pt", "--replace")
+
+
+def test_a_full_disk_gets_one_line_and_the_same_command_then_finishes(train):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        full = train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert full.code == 1 and "cannot write" in full.err.splitlines()[-1]
+    assert train().code == 0
+
+
+def test_a_damaged_state_file_is_named(setting, tmp_path):
+    (tmp_path / "state.pt").write_bytes(b"PK")
+    with pytest.raises(AuditError, match=r"state\.pt: damaged; delete it"):
+        train_lm(*setting, CPU, tmp_path / "state.pt")

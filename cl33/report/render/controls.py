@@ -1,4 +1,4 @@
-"""The recorded training controls as a table, which no reader may take for a result of the run."""
+"""Shows the recorded training controls, in words that set them apart from a run's results."""
 
 from statistics import fmean
 
@@ -19,6 +19,10 @@ def _spread(values: list[float], digits: int, unit: str = "") -> str:
     return f"{mean}{unit} ({low} to {high})"
 
 
+def _range(values: list[float], unit: str = "") -> str:
+    return f"{min(values):,.0f}{unit} to {max(values):,.0f}{unit}"
+
+
 def method(recorded: TrainingControls) -> str:
     seeds = min((len(control.runs) for control in recorded.controls.values()), default=0)
     return (
@@ -28,7 +32,7 @@ def method(recorded: TrainingControls) -> str:
 
 
 def table(recorded: TrainingControls) -> list[tuple[str, ...]]:
-    """One for each of COLUMNS. Ratios pair the runs of one seed, which saw the same text."""
+    """Each line has a cell for each of COLUMNS. A ratio pairs two runs of the same seed."""
     controls = recorded.controls.items()
     whole = {run.seed: run for _, one in controls if one.design == "whole" for run in one.runs}
     lines: list[tuple[str, ...]] = []
@@ -47,3 +51,28 @@ def table(recorded: TrainingControls) -> list[tuple[str, ...]]:
         pinned = {r.seed: r.scan_pinned_perplexity for r in one.runs if r.scan_pinned_perplexity}
         add(f"{name}, scan pinned after training", one.parameters, pinned, False)
     return lines
+
+
+def ablation_spread(recorded: TrainingControls | None) -> str | None:
+    """Returns a sentence to show beside Claim 1, or None if no run records the two cuts.
+
+    It shows how much the ratio owes to a model's seed and design. Models with no tower are left
+    out, because they are far worse than the others to begin with.
+    """
+    controls = recorded.controls.values() if recorded else ()
+    measured = [
+        (run.perplexity, run.ops_off_perplexity, run.mean_ablated_perplexity)
+        for control in controls
+        for run in control.runs
+        if control.design != "no_tower" and run.ops_off_perplexity and run.mean_ablated_perplexity
+    ]
+    if not measured:
+        return None
+    native = [native for native, _, _ in measured]
+    zeroed = [zeroed / native for native, zeroed, _ in measured]
+    averaged = [averaged / native for native, _, averaged in measured]
+    return (
+        f"For scale, recorded earlier on {len(measured)} small models of our own (perplexity"
+        f" {_range(native)}): zeroing Bs cost {_range(zeroed, '×')}, and replacing it by its mean"
+        f" cost {_range(averaged, '×')}."
+    )
