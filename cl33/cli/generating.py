@@ -21,7 +21,7 @@ MAX_TOKENS = 100_000
 
 def _edit_of(cut: str) -> "Edit":
     """Only a cut that changes each position on its own can be made while a text is written."""
-    from cl33.measure.cuts import Edits
+    from cl33.measure.edits import Edits
 
     def refuse(_: object = None) -> NoReturn:
         raise AuditError(f"--cut: give one that zeroes or scales, such as ops_off, not {cut}")
