@@ -14,8 +14,9 @@ from cl33.audit.state import State
 from cl33.catalogue import KINDS, MEASURING
 from cl33.errors import AuditError
 from cl33.report.render import write_outputs
-from cl33.report.render.terminal import comparison_lines, report_lines
-from cl33.report.schema import Report, Row
+from cl33.report.render.terminal import report_lines
+from cl33.report.schema import Omitted, Report, Row
+from cl33.report.summary import decides_a_claim, part_of, strict_problems
 
 
 class Controller:
@@ -74,12 +75,14 @@ class Controller:
         if self.config.option.collectonly or not (self.collected or wanted):
             return result
         report = self._report()
+        if self.config.option.strict:  # This is pytest's own flag, which we take further.
+            report.problems += strict_problems(report)
         comparison = self.gate.conclude(report, outputs) if self.gate else None
         try:
             write_outputs(report, *outputs.values())
         except AuditError as error:
             report.problems.append(str(error))
-        self.lines = report_lines(report) + (comparison_lines(comparison) if comparison else [])
+        self.lines = report_lines(report, self.config.get_verbosity() > 0, comparison)
         if not report.ok and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         return result
@@ -113,6 +116,16 @@ class Controller:
         ran = {(case.key, case.device) for case in due}
         left_out = [case.row_id for case in cases if (case.key, case.device) not in ran]
         report = make_report(self.config, self.state.bundle, rows, self.facts, problems, left_out)
+        report.omitted = self._omitted({case.key for case in due})
         if self.without_gpu:
             report.notes.append(f"{len(self.without_gpu)} CUDA rows were skipped: there is no GPU")
         return report
+
+    def _omitted(self, keys_run: set[str]) -> list[Omitted]:
+        """Returns the entries that would have decided a claim, and ran on no device."""
+        cases = {case.key: case for case in self.state.cases if case.key not in keys_run}
+        return [
+            Omitted(key=key, claim=row.claim, part=part_of(row), core=row.core)
+            for key, case in cases.items()
+            if decides_a_claim(row := case.row("unmeasured"))
+        ]

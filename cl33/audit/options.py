@@ -103,7 +103,7 @@ def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
         if value := getattr(option, name):
             words += [f"--{name.replace('_', '-')}", str(value)]
     words += [word for device in option.device or () for word in ("--device", device)]
-    flags = ("trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive")
+    flags = ("trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive", "strict")
     words += [f"--{name.replace('_', '-')}" for name in flags if getattr(option, name)]
     words += ["-k", option.keyword] if option.keyword else []
     words += ["-m", option.markexpr] if option.markexpr else []

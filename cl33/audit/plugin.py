@@ -6,7 +6,7 @@ Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin
 import pytest
 
 from cl33.allocator import ask_for_huge_pages
-from cl33.audit import collection, fixtures, options, outcomes, workers
+from cl33.audit import collection, console, fixtures, options, outcomes, workers
 from cl33.audit.cases import make_cases
 from cl33.audit.controller import Controller
 from cl33.audit.gating import open_gate
@@ -45,6 +45,7 @@ def pytest_configure(config: pytest.Config) -> None:
             options.check_outputs(config, bundle)
             controller = Controller(config, state, open_gate(config, state))
             config.pluginmanager.register(controller, "cl33-controller")
+            config.pluginmanager.register(console)
     except AuditError as error:
         raise pytest.UsageError(visible(str(error))) from error
     for module in (collection, fixtures, outcomes, workers):

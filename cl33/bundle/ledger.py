@@ -12,10 +12,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cl33 import paths
 from cl33.bundle.files import Section, read_toml
 from cl33.bundle.manifest import inside_name
+from cl33.bundle.model_card import absent_figures, named_file
 from cl33.bundle.printed import Span, read_printed
 from cl33.catalogue import Claim, claim_or_default
 
 FORMAT = 1
+MODEL_CARD_CLAIM = "integrity.model_card"
 _PUBLISHED = "published:"  # before a key of the published ledger, in `given`
 
 
@@ -95,6 +97,11 @@ class Entry(Section):
         if needs_range and self.bounds is None:
             return "needs one of printed, at_least, at_most and between"
         return ""
+
+    @property
+    def cited_file(self) -> str | None:
+        """The text file that the printed figure was copied from. A frozen one was measured."""
+        return named_file(self.source) if self.printed and self.basis != "frozen" else None
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -201,6 +208,22 @@ class Ledger(Section):
                 raise ValueError(f"rows.{key}: {error}") from error
         return self
 
+    @model_validator(mode="after")
+    def _add_model_card_entries(self) -> Self:
+        """We have never seen a pinned release's markup, so a figure not found there cannot fail."""
+        for name in sorted({entry.cited_file or "" for entry in self.rows.values()} - {""}):
+            if (key := f"figures-in-{name}") in self.rows:
+                raise ValueError(f"rows.{key}: this key is taken by the check of {name}")
+            limit = None if self.release else 0.0
+            self.rows[key] = Entry(claim=MODEL_CARD_CLAIM, of=name, at_most=limit)
+        return self
+
+    def figures_missing_from(self, name: str, path: Path) -> list[str]:
+        """Returns each figure that cites the file `name` and is not in it, with its entry's key."""
+        cited = {key: one.printed or "" for key, one in self.rows.items() if one.cited_file == name}
+        absent = absent_figures(path, cited.values())
+        return [f"{figure} (rows.{key})" for key, figure in cited.items() if figure in absent]
+
     def given(self, entry: Entry) -> list[Span]:
         def span(term: int | str) -> Span:
             if isinstance(term, int):
@@ -235,6 +258,7 @@ def _card_arithmetic() -> dict[str, Entry]:
 
     def borrowed(entry: Entry) -> Entry:
         given = (f"{_PUBLISHED}{term}" if term in rows else term for term in entry.given)
-        return entry.model_copy(update={"given": tuple(given)})
+        source = entry.source.replace("README.md", "model card")  # Not the borrower's own README.
+        return entry.model_copy(update={"given": tuple(given), "source": source})
 
     return {f"paper-{key}": borrowed(row) for key, row in rows.items() if row.basis == "arithmetic"}

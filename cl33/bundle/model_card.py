@@ -1,17 +1,17 @@
-"""Checks that a ledger's printed figures stand in the text files that it names as their source."""
+"""Finds printed figures in a text file, such as a model card, whatever its markup."""
 
 import html
 import re
 import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
 
 from cl33.bundle.files import read_text
-from cl33.bundle.ledger import Ledger
-from cl33.bundle.tree import Tree
 
 MAX_CARD_BYTES = 1 << 20
 
-# A source names a file by starting with it: "README.md" or "README.md, Claim 1".
-_NAMED_FILE = re.compile(r"(?:\./)?([^,;:]+?\.(?:md|markdown|rst|txt|tex|html))(?![\w-])", re.I)
+# The end of a URL is no file name.
+_TEXT_FILE = re.compile(r"(?<![\w./:-])[\w./-]+\.(?:md|markdown|rst|txt|tex|html)(?![\w-])", re.I)
 _NUMBER = re.compile(
     r"(?P<sign>-?)(?P<whole>\d[\d, ]*)?(?P<rest>\.\d+)?(?P<exponent>[eE][-+]?\d+)?"
 )
@@ -19,24 +19,15 @@ _RANGE_DASH = re.compile(r"(?<=[\d×xXkMB%]) ?[–—-] ?")
 _UNITS = {"×": "(?:×|[xX]|times|-?fold)", "M": "(?:M|million)", "B": "(?:B|billion)"}
 
 
-def cited_figures(ledger: Ledger) -> dict[str, dict[str, str]]:
-    """Maps each text file that a `source` names to its entries' keys and printed figures.
-
-    A frozen figure was measured, not copied, so it is not looked for.
-    """
-    files: dict[str, dict[str, str]] = {}
-    for key, entry in ledger.rows.items():
-        named = _NAMED_FILE.match(entry.source.strip())
-        if named and entry.printed is not None and entry.basis != "frozen":
-            files.setdefault(named[1], {})[key] = entry.printed
-    return files
+def named_file(source: str) -> str | None:
+    """Returns the first text file that a `source` names, as "README.md, Claim 1" does."""
+    found = _TEXT_FILE.search(source)
+    return found[0].removeprefix("./") if found else None
 
 
-def missing_figures(tree: Tree, name: str, figures: dict[str, str]) -> list[str]:
-    """Lists those of `figures` that the verified file `name` does not state, each with its key."""
-    text = _without_markup(read_text(tree.verified(name), MAX_CARD_BYTES))
-    absent = {figure for figure in set(figures.values()) if not _pattern(figure).search(text)}
-    return [f"{figure} (rows.{key})" for key, figure in figures.items() if figure in absent]
+def absent_figures(path: Path, figures: Iterable[str]) -> set[str]:
+    text = _without_markup(read_text(path, MAX_CARD_BYTES))
+    return {figure for figure in set(figures) if not _pattern(figure).search(text)}
 
 
 def _without_markup(text: str) -> str:

@@ -8,6 +8,7 @@ import typer
 
 from cl33 import __version__
 from cl33.allocator import ask_for_huge_pages
+<<<<<<< Updated upstream
 from cl33.cli import (
     auditing,
     benchmark,
@@ -18,6 +19,9 @@ from cl33.cli import (
     reports,
     training,
 )
+=======
+from cl33.cli import auditing, benchmark, bundles, claims, freezing, measuring, reports, training
+>>>>>>> Stashed changes
 from cl33.cli.common import say
 from cl33.errors import AuditError, first_line
 
@@ -32,6 +36,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
     auditing.audit
 )
 for command in (
+    claims.claims,
     reports.report,
     bundles.fetch,
     bundles.verify,

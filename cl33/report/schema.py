@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from cl33.bundle.files import read_text, validate, write_text
+from cl33.catalogue import KINDS, MEASURING, Kind  # noqa: F401 - they were released from here
 from cl33.errors import AuditError
 from cl33.report.training_results import TrainingControls
 
@@ -17,15 +18,10 @@ MAX_REPORT_BYTES = 16 << 20
 Verdict = Literal[
     "pass", "fail", "error", "inconclusive", "not-replicated", "reported", "unmeasured"
 ]
-Kind = Literal["integrity", "measurement", "control", "experiment", "witness", "arithmetic"]
 ClaimVerdict = Literal[
     "holds", "partly holds", "does not hold", "not settled", "reported", "unmeasured"
 ]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
-
-KINDS: tuple[Kind, ...] = get_args(Kind)
-# The kinds whose figures come from our own passes through a model.
-MEASURING: tuple[Kind, ...] = ("measurement", "control", "experiment")
 
 
 class Row(BaseModel):

@@ -10,15 +10,42 @@ from tests.support import ROOT, audit, flip_a_bit, ledger_of, own_claim, rewrite
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 
-def test_the_table_names_the_bundle_and_counts_kinds_apart(tiny):
-    result = audit(tiny)
-    assert result.code == 0 and result.report["format"] == 1
+def test_a_whole_run_fits_a_screen_and_counts_kinds_apart(tiny):
+    result = audit(tiny, "--strict")
+    assert (
+        result.code == 0 and result.report["format"] == 1
+    assert "--strict" in result.report["command"]
+    )
     assert result.report["bundle"]["name"] == "tiny" and result.rows["floor"]["id"] == "floor-cpu"
-    line = next(line for line in result.out.splitlines() if line.startswith("bottleneck.floor"))
-    assert "≥ 3×" in line and line.split()[-2:] == ["pass", "cpu"]
-    for words in ("--bundle published", "Integrity: ", "Measurements: ", "Controls: ", "PASS"):
-        assert words in result.out
+    lines = result.out.splitlines()
+    assert len(lines) <= 40 and max(map(len, lines[:-1])) <= 100, result.out
+    assert "--bundle published" in result.out and "needs at least 3×" in result.out
     assert not any(result.rows[key]["kind"] == "control" for key in result.having("pass"))
+    measurements = [row for row in result.rows.values() if row["kind"] == "measurement"]
+    frozen = sum(row["basis"] == "frozen" for row in measurements)
+    thresholds = sum(row["basis"] == "ours" and row["verdict"] == "pass" for row in measurements)
+    assert f" {thresholds} passed" in lines[-1] and f" {frozen} unchanged" in lines[-1]
+    # This ledger asks for 3× and not 100×, which no output may hide.
+    first = result.report["summary"][0]
+    assert first["verdict"] == "holds" and "lowered threshold: 3×" in first["caveats"][0]
+    assert "where ours is 100" in result.out and "hold with a caveat" in result.out
+
+
+@pytest.mark.parametrize(
+    ("change", "selection", "cause"),
+    [
+        ({"at_least": 1e6, "on_miss": "not-replicated", "reason": "r"}, "", "is not-replicated"),
+        ({"at_least": 1e6, "on_miss": "inconclusive", "reason": "r"}, "", "is inconclusive"),
+        ({"at_least": 0}, "", "Claim 1 is not settled"),
+        ({}, "not card-alpha", "Claim 2 is not settled"),
+    ],
+)
+def test_strict_fails_on_what_is_not_met_or_not_settled(mine, change, selection, cause):
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["floor"].update(change)
+    result = audit(mine, "--strict", "--device=cpu", "-m", "core", "-k", selection)
+    assert result.code == 1 and not result.having("fail", "error")
+    assert any(cause in problem for problem in result.report["problems"]) and cause in result.out
 
 
 @needs_no_gpu
@@ -160,7 +187,7 @@ def test_the_cards_own_arithmetic_holds_and_needs_no_file(tiny):
     result = audit(tiny, "--ledger=published", "-k", "arithmetic")
     assert result.code == 0 and len(result.having("pass")) == len(result.rows) > 20
     assert len(result.report["coverage"]) > 10 and "no claim was measured" in result.out
-    assert result.out.count("To settle it: ") == len(result.report["coverage"])
+    assert "To settle it" not in result.out
 
 
 def test_the_plugin_is_inert_in_another_project(tmp_path):

@@ -2,14 +2,13 @@
 
 import pytest
 
-from cl33.bundle.model_card import missing_figures
-from cl33.bundle.tree import Tree
+from cl33.bundle.model_card import absent_figures, named_file
+from tests.support import audit, ledger_of, rehash
 
 
 def stands_in(text, figure, folder):
     (folder / "README.md").write_bytes(text.encode())
-    tree = Tree.as_it_stands(folder, ["README.md"])
-    return not missing_figures(tree, "README.md", {"key": figure})
+    return not absent_figures(folder / "README.md", [figure])
 
 
 @pytest.mark.parametrize(
@@ -58,3 +57,36 @@ def test_markup_does_not_hide_a_figure(tmp_path, figure, text):
 )
 def test_another_number_is_not_taken_for_it(tmp_path, figure, text):
     assert not stands_in(text, figure, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("README.md", "README.md"),
+        ("./docs/card.rst, Claim 1", "docs/card.rst"),
+        ("the table in `README.md`.", "README.md"),
+        ("model card, Claim 1", None),
+        ("https://example.org/paper.html", None),
+    ],
+)
+def test_a_source_names_a_file(source, name):
+    assert named_file(source) == name
+
+
+def audit_card(folder, text, *arguments):
+    if text:
+        (folder / "README.md").write_text(text, "utf-8")
+        rehash(folder)
+    result = audit(folder, "-k", "figures-in", *arguments)
+    return result, result.rows["figures-in-README.md"]
+
+
+def test_a_card_that_contradicts_its_ledger_fails(mine):
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["ratio"].update(printed="270×", basis="paper", source="README.md, Claim 1")
+    result, row = audit_card(mine, None)
+    assert (result.code, row["verdict"]) == (0, "reported") and "was not read" in row["caution"]
+    result, row = audit_card(mine, "The ratio is **999×**.")
+    assert result.code == 1 and "README.md does not state 270× (rows.ratio)" in result.out
+    result, row = audit_card(mine, "The ratio is **270×**.")
+    assert (result.code, row["verdict"], row["caution"]) == (0, "pass", "")

@@ -23,7 +23,7 @@ def rendered(tiny, tmp_path_factory):
         arrays["sources"] = np.array([HOSTILE, "beta", "gamma"])
     (folder / "ledger.toml").unlink()
     assert cl33("freeze", folder).code == 0
-    result = audit(folder, f"--junitxml={out / 'junit.xml'}")
+    result = audit(folder, "-v", f"--junitxml={out / 'junit.xml'}")
     report = result.report | {"witness": {"script": HOSTILE + "x" * 400}}
     report["passage"]["spellings"] = dict.fromkeys(range(67), "</p><img src=x>")
     (out / "report.json").write_text(json.dumps(report))
@@ -39,10 +39,10 @@ def test_names_stay_text_everywhere(rendered):
     assert len(list(xml.parse(out / "junit.xml").iter("testcase"))) > 50
     markdown = (out / "t.md").read_text("utf-8")
     assert "<script>" not in markdown and "[a](" not in markdown and "@me" not in markdown
-    for section in markdown.split("\n### "):
+    for section in markdown.split("<details><summary>"):
         lines = [line for line in section.splitlines() if line.startswith("|")]
         bars = {line.replace("\\|", "").count("|") for line in lines}
-        assert bars <= {5 if section.startswith("Training controls") else 8}
+        assert len(bars) <= 1
     assert markdown.count("\n|") > 50
 
 
@@ -67,6 +67,7 @@ def test_the_training_controls_are_shown_as_recorded_and_are_no_rows(rendered):
     ):
         shown = text.partition("recorded at small scale, not measured in this run")[2]
         assert "R2, identity scan" in shown and "range of 3 seeds" in shown
+    assert result.out.count("To settle it: ") == len(result.report["coverage"]) > 10
     assert not any("R2" in row for row in result.rows)
 
 
@@ -76,7 +77,7 @@ def test_a_receipt_renders_again_without_torch(rendered):
         "import sys\nfrom cl33.cli import main\ntry: main(sys.argv[1:])\n"
         "finally: assert 'torch' not in sys.modules"
     )
-    arguments = ["report", out / "report.json", "--claims-html", out / "again.html"]
+    arguments = ["report", out / "report.json", "-v", "--claims-html", out / "again.html"]
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True
     )
@@ -105,5 +106,13 @@ def test_the_page_in_a_browser(rendered, browser, width, media):
     assert not events and page.locator("script, img, a").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator("figure svg").count() == 5 and page.locator(".miss").count() > 0
-    assert "<script>alert(1)</script>" in page.inner_text("table >> nth=0")
+    assert "<script>alert(1)</script>" in page.text_content("section >> nth=1")
+    assert page.locator(".summary").bounding_box()["y"] < 400
+    first_claim = page.locator("section").first
+    assert "Claim 1" in first_claim.inner_text() and first_claim.locator("svg").count() == 2
+    digest = page.get_by_text(rendered[1].report["bundle"]["files"]["lm.pt"])
+    assert digest.count() == 1 and (media == "print" or not digest.is_visible())
+    heights = page.eval_on_selector_all("td small", "notes => notes.map(one => one.offsetHeight)")
+    assert max(heights) < 80  # no note is squeezed into a narrow column
     assert "not the published release" in page.inner_text("body > p >> nth=0")
+    page.close()

@@ -6,11 +6,14 @@ from pathlib import Path
 from cl33.bundle.files import write_text
 from cl33.errors import AuditError
 from cl33.report.schema import Passage, Report, write_report
+from cl33.report.summary import summarise
 
 
 def write_outputs(
     report: Report, json: Path | None, markdown: Path | None, html: Path | None
 ) -> None:
+    """Derives the report's summary, and writes each output that has a path."""
+    report.summary = summarise(report)
     if html and report.passage and not report.passage.spellings:
         _spell(report.passage)
     if json:
@@ -26,7 +29,7 @@ def write_outputs(
 
 
 def _spell(passage: Passage) -> None:
-    """Without the tokenizer the page shows ids, and says so."""
+    """Looks up each token's text. Without the tokenizer the page shows ids, and says so."""
     from cl33.bundle.tokenizer import spell
 
     with suppress(AuditError):

@@ -1,44 +1,131 @@
-"""The table for a pull request or a review."""
+"""The report as Markdown: a short block to paste into a review, and the rest folded below it."""
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 
 from cl33.report.notation import visible
 from cl33.report.render import controls, words
-from cl33.report.schema import Report
+from cl33.report.render.findings import NO, UNCOUNTED, UNKNOWN, YES, Finding, findings
+from cl33.report.schema import ClaimSummary, Report
+from cl33.report.summary import summarise
+
+BLOCK_LINES = 25
+_VERSIONS = ("cl33", "python", "torch", "transformers", "numpy")
+_ANSWERS = {NO: "No", UNKNOWN: "Open", YES: "Yes", UNCOUNTED: "Not counted"}
+
+
+def render_markdown(report: Report) -> str:
+    lines = review_block(report)
+    for title, body in _folds(report).items():
+        if body:
+            lines += ["", f"<details><summary>{title}</summary>", "", *body, "", "</details>"]
+    return "\n".join(lines) + "\n"
+
+
+def review_block(report: Report) -> list[str]:
+    """Stands on its own in a review, and has at most BLOCK_LINES lines."""
+    bundle = report.bundle
+    head = [
+        f"## Claim audit of {_text(bundle.name)}",
+        f"*{words.TITLE}*, by {words.AUTHOR}, DOI {words.DOI}."
+        f" {_text(words.which_weights(report))}",
+        "",
+        f"**{_text(words.verdict_sentence(report))}**",
+        "",
+    ]
+    revision = f"{bundle.repository} at {bundle.revision}" if bundle.revision else "none pinned"
+    weights = [
+        f"{_text(name)} {_code(digest)}"
+        for name, digest in bundle.files.items()
+        if name.endswith((".pt", ".pth", ".bin", ".safetensors"))
+    ]
+    versions = [
+        f"{name} {value}"
+        for name, value in report.environment.items()
+        if name in _VERSIONS or name.startswith("device ")
+    ]
+    counts = words.tallies(report) + words.untestable(report)
+    alerts = words.failures(report) + words.explanations(report, "caution")
+    more = f" And {len(alerts) - 2} more, below." if len(alerts) > 2 else ""
+    facts = [
+        *([f"- **Read first:** {_text('. '.join(alerts[:2]))}.{more}"] if alerts else []),
+        *([f"- {_text(' '.join(counts))}"] if counts else []),
+        f"- Revision: {_text(revision)}. Ledger: {_text(bundle.ledger)}"
+        f" {_code(bundle.ledger_sha256[:12] or 'not hashed')}.",
+        f"- SHA-256 of the weights: {', '.join(weights) or 'none were read'}",
+        f"- Versions: {_text(', '.join(versions))}",
+        f"- To repeat the run: {_code(report.command or 'not recorded')}",
+    ]
+    return head + _claims(report, BLOCK_LINES - len(head) - len(facts) - 1) + facts
+
+
+def _claims(report: Report, room: int) -> list[str]:
+    """The most detailed list of the claims that fits in `room` lines."""
+    summaries = summarise(report)
+    judged = [one for one in summaries if one.verdict not in words.UNJUDGED]
+    spread = [_claim(report, one, [[found] for found in findings(report, one)]) for one in judged]
+    merged = [_claim(report, one, _by_answer(findings(report, one))) for one in judged]
+    claims = spread if sum(map(len, spread)) < room else merged
+    while sum(map(len, claims)) >= room:
+        claims.pop()
+    rest = [f"{one.claim}: {one.verdict}." for one in summaries if one not in judged[: len(claims)]]
+    return [*chain(*claims), *_bullets([" ".join(rest)] if rest else [])]
+
+
+def _by_answer(found: list[Finding]) -> list[list[Finding]]:
+    groups = ([one for one in found if one.answer == answer] for answer in _ANSWERS)
+    return list(filter(None, groups))
+
+
+def _claim(report: Report, summary: ClaimSummary, groups: list[list[Finding]]) -> list[str]:
+    """The verdict, and one line for each group of findings that share an answer."""
+    caveats = f" ({'; '.join(summary.caveats)})" if summary.caveats else ""
+    statement = f" {summary.statement}." if summary.statement else ""
+    lines = [f"- **{_text(summary.claim)}: {summary.verdict}**{_text(f'{caveats}.{statement}')}"]
+    for group in groups:
+        told = " · ".join(f"{one.label}: {one.evidence}" for one in group)
+        lines.append(f"  - *{_ANSWERS[group[0].answer]}:* {_text(told)}")
+    scale = words.for_scale(report, summary)
+    return lines + ([f"  - {_text(scale)}"] if scale else [])
+
+
+def _folds(report: Report) -> dict[str, list[str]]:
+    folds = {
+        heading: _table(words.COLUMNS, map(words.cells, rows))
+        for heading, rows in words.sections(report, words.CLAIMS_FIRST).items()
+    }
+    if recorded := report.training_controls:
+        table = _table(controls.COLUMNS, controls.table(recorded))
+        folds[controls.HEADING] = [_text(controls.method(recorded)), "", *table]
+    causes = words.explanations(report, "caution", "inconclusive", "not-replicated", "unmeasured")
+    return {
+        "Failures": _bullets(words.failures(report)),
+        **folds,
+        "Notes": _bullets(causes + words.remarks(report)),
+        "Not testable from the release": _bullets(words.coverage_lines(report)),
+        "Hashes": [f"- {_text(name)} {_code(sha)}" for name, sha in report.bundle.files.items()],
+    }
 
 
 def _text(text: str) -> str:
-    """Nothing in it can become markup, a link or a mention."""
+    """Escapes a user's text, so that nothing in it becomes markup, a link or a mention."""
     escaped = re.sub(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
     escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"@|:(?=//)|(?<=www)\.", "\\g<0>&#8203;", escaped)
 
 
+def _code(text: str) -> str:
+    """A code span, which can be copied as it stands. Its fence is longer than any inside it."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " * ("`" in text)
+    return f"{fence}{space}{visible(text)}{space}{fence}"
+
+
+def _bullets(items: list[str]) -> list[str]:
+    return [f"- {_text(item)}" for item in items]
+
+
 def _table(columns: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> list[str]:
     head, *body = (f"| {' | '.join(map(_text, cells))} |" for cells in (columns, *rows))
     return [head, "|" + "---|" * len(columns), *body]
-
-
-def render_markdown(report: Report) -> str:
-    lines = [
-        f"## Claim audit of {_text(report.bundle.name)}",
-        "",
-        f"**{_text(words.verdict_sentence(report))}** {_text(words.which_weights(report))}",
-        "",
-        *(f"- {_text(line)}" for line in words.tallies(report)),
-    ]
-    for heading, rows in words.sections(report, words.CLAIMS_FIRST).items():
-        lines += ["", f"### {heading}", "", *_table(words.COLUMNS, map(words.cells, rows))]
-    if recorded := report.training_controls:
-        lines += ["", f"### {controls.HEADING}", "", _text(controls.method(recorded)), ""]
-        lines += _table(controls.COLUMNS, controls.table(recorded))
-    lists = {
-        "Notes": words.explanations(report) + words.remarks(report),
-        "Coverage: not tested": words.coverage_lines(report),
-        "To repeat the run": [report.command],
-    }
-    for heading, items in lists.items():
-        if any(items):
-            lines += ["", f"### {heading}", "", *(f"- {_text(item)}" for item in items)]
-    return "\n".join(lines) + "\n"

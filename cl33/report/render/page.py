@@ -1,25 +1,47 @@
-"""One self-contained page, for a reviewer to attach."""
+"""One self-contained page for a reviewer to attach: the summary, then a section for each claim."""
 
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
-from cl33.report.render import controls, words
-from cl33.report.render.plots import make_plots
-from cl33.report.schema import Passage, Report
+from cl33.catalogue import CLAIM_1, CLAIM_2, GRID
+from cl33.report.render import controls, results, words
+from cl33.report.render.findings import Finding, findings
+from cl33.report.render.plots import Plot, make_plots
+from cl33.report.schema import ClaimSummary, Passage, Report, Row
+from cl33.report.summary import is_own_figure, is_threshold, part_of, question_of, summarise
 
-NOT_MEASURED = ("unmeasured", "error")
+# What a reader who has never seen the paper needs in order to read each section.
+INTRODUCTIONS = {
+    CLAIM_1: "The model's transformer may emit nothing but operators, in three streams: Bs, Bq and"
+    " Bk. If they are the only path, zeroing Bs should wreck the model, and a text that is given"
+    " another text's operators should give that other text's output. Perplexity is how unsure the"
+    " model is of the next token, so lower is better.",
+    CLAIM_2: "A small network, the probe, sees the operators of one position and names the token"
+    " that stood there. Top-1 is the share of positions at which it is right.",
+    GRID: "The operators stay intact, and one later part of the model is cut. A perplexity ratio"
+    " near 1 means that the model does not lean on that part.",
+}
+_OUR_PROTOCOL = "The release has no evaluation of this, so the protocol is ours."
 
 
-def _tokens(passage: Passage) -> list[tuple[str, str | None]]:
-    """Each token, and what the probe read in its place if it missed."""
+@dataclass
+class Section:
+    """One claim's share of the page."""
 
-    def spelt(token: int) -> str:
-        return passage.spellings.get(token, f" {token}")
+    summary: ClaimSummary
+    introduction: str
+    findings: list[Finding]
+    plots: list[Plot]
+    figures: list[Row]
+    own_figures: list[Row]
+    controls: list[Row]
 
-    pairs = zip(passage.ids, passage.predictions, strict=False)
-    return [(spelt(token), None if guess == token else spelt(guess)) for token, guess in pairs]
+    @property
+    def is_judged(self) -> bool:
+        return self.summary.verdict not in words.UNJUDGED
 
 
 def render_page(report: Report) -> str:
@@ -33,18 +55,44 @@ def render_page(report: Report) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, not matplotlib
         plots = make_plots(report)
-    measured = report.model_copy(
-        update={"rows": [row for row in report.rows if row.verdict not in NOT_MEASURED]}
-    )
-    rest = report.model_copy(
-        update={"rows": [row for row in report.rows if row.verdict in NOT_MEASURED]}
-    )
+    sections = [_section(report, summary, plots) for summary in summarise(report)]
+    placed = {row.id for one in sections for row in one.figures + one.own_figures + one.controls}
+    rest = report.model_copy(update={"rows": [row for row in report.rows if row.id not in placed]})
     return environment.get_template("page.html.jinja").render(
         report=report,
-        words=words,
-        controls=controls,
-        plots=plots,
+        sections=sections,
+        other_results=words.sections(rest, words.CLAIMS_FIRST),
         tokens=_tokens(report.passage) if report.passage else [],
-        findings=words.explanations(measured),
-        not_measured=words.explanations(rest),
+        passage_part=CLAIM_2,
+        words=words,
+        results=results,
+        controls=controls,
     )
+
+
+def _section(report: Report, summary: ClaimSummary, plots: list[Plot]) -> Section:
+    kinds = ("measurement", "experiment", "control")
+    rows = [row for row in report.rows if row.kind in kinds and part_of(row) == summary.claim]
+    claimed = [row for row in rows if row.kind != "control"]
+    figures = [row for row in claimed if row.id in summary.rows or not is_own_figure(row)]
+    figures.sort(key=lambda row: (not question_of(row), is_threshold(row)))
+    is_experiment = any(row.kind == "experiment" for row in rows)
+    return Section(
+        summary,
+        INTRODUCTIONS.get(summary.claim, _OUR_PROTOCOL if is_experiment else ""),
+        findings(report, summary),
+        [plot for plot in plots if plot.part == summary.claim],
+        figures,
+        own_figures=[row for row in claimed if row not in figures],
+        controls=[row for row in rows if row.kind == "control"],
+    )
+
+
+def _tokens(passage: Passage) -> list[tuple[str, str | None]]:
+    """Pairs each token with what the probe read in its place, or with None if it was right."""
+
+    def spelt(token: int) -> str:
+        return passage.spellings.get(token, f" {token}")
+
+    pairs = zip(passage.ids, passage.predictions, strict=False)
+    return [(spelt(token), None if guess == token else spelt(guess)) for token, guess in pairs]

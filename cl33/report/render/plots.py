@@ -12,7 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from cl33.report.notation import figure_text, visible
+from cl33.report.render.results import subject_label
 from cl33.report.schema import Report, Row
+from cl33.report.summary import part_of
 
 WIDTH = 4.4  # inches: at this size the labels can still be read on a phone
 STYLE: dict[Any, Any] = {
@@ -23,22 +25,15 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-LABEL_LENGTH = 22
-CUT_NAMES = {
-    "Bs_mean": "Bs at its mean",
-    "Bs_other": "another row's Bs",
-    "Bq_off": "Bq zeroed",
-    "Bk_off": "Bk zeroed",
-    "record_off": "whole record zeroed",
-    "scan_pinned": "scan pinned",
-    "scan_shuffled": "scan shuffled",
-    "eta_off": "η-attention off",
-}
+LABEL_LENGTH = 24
 DOSE = re.compile(r"Bs_times_([\d.]+)")
 
 
 @dataclass
 class Plot:
+    """A drawing, and the part of the paper in whose section it stands."""
+
+    part: str
     title: str
     caption: str
     svg: str
@@ -46,6 +41,8 @@ class Plot:
 
 @dataclass
 class Point:
+    """One dot. `scale` turns a ratio into the axis's unit, and a control's dot is hollow."""
+
     label: str
     row: Row
     scale: float = 1.0
@@ -53,6 +50,7 @@ class Point:
 
 
 def make_plots(report: Report) -> list[Plot]:
+    """Plots the results of one device: the one on which Claim 1 was measured first."""
     measured = [row for row in report.rows if row.measured is not None]
     first = next((row for row in measured if row.claim.startswith("bottleneck.")), None)
     device = first.device if first else next((row.device for row in measured if row.checkpoint), "")
@@ -76,13 +74,16 @@ def _damage(rows: list[Row]) -> Plot | None:
     native, off = _of(rows, "bottleneck.native_ppl"), _of(rows, "bottleneck.ops_off_ppl")
     if not (native and off):
         return None
-    points = [Point("native", native[0]), Point("ops-off (Bs zeroed)", off[0])]
+    points = [Point("intact", native[0]), Point("Bs zeroed (ops-off)", off[0])]
     points += [
-        Point(CUT_NAMES.get(row.of, row.of), row, native[0].measured or 1, False)
+        Point(subject_label(row), row, native[0].measured or 1, False)
         for row in _of(rows, "control.cut")
         if row.of and not DOSE.fullmatch(row.of)
     ]
-    for claim, label in (("control.unigram", "unigram"), ("control.uniform", "uniform guess")):
+    for claim, label in (
+        ("control.unigram", "token counts alone"),
+        ("control.uniform", "blind guess"),
+    ):
         points += [Point(label, row, 1, False) for row in _of(rows, claim)]
 
     def draw(axes: Axes) -> None:
@@ -93,7 +94,7 @@ def _damage(rows: list[Row]) -> Plot | None:
     caption = (
         "Filled: the claim. Hollow: controls. Lines: 95 % intervals (of the ratio, for a cut)."
     )
-    return Plot("Native against ops-off", caption, _svg(draw, len(points)))
+    return Plot(part_of(off[0]), "Intact against damaged", caption, _svg(draw, len(points)))
 
 
 def _dose(rows: list[Row]) -> Plot | None:
@@ -115,14 +116,14 @@ def _dose(rows: list[Row]) -> Plot | None:
                 axes.vlines(scale, *row.interval, color="0.45")
         _log_axis(axes, "y")
         axes.invert_xaxis()
-        axes.set(xlabel="Bs is multiplied by", ylabel="perplexity over native (log scale)")
+        axes.set(xlabel="Bs is multiplied by", ylabel="perplexity ratio (log scale)")
 
     caption = "A smooth rise means that nothing special happens at exactly zero."
-    return Plot("Dose and response", caption, _svg(draw, 8))
+    return Plot(part_of(doses[max(doses)]), "Turning Bs down", caption, _svg(draw, 8))
 
 
-def _against_expected(title: str, rows: list[Row], axis: str, caption: str) -> Plot | None:
-    points = [Point(CUT_NAMES.get(row.of or "", row.of or row.id), row) for row in rows[:40]]
+def _against_expected(title: str, rows: list[Row], axis: str) -> Plot | None:
+    points = [Point(subject_label(row), row) for row in rows[:40]]
 
     def draw(axes: Axes) -> None:
         _dots(axes, points, rows[0].unit)
@@ -131,22 +132,23 @@ def _against_expected(title: str, rows: list[Row], axis: str, caption: str) -> P
                 axes.plot([row.low, row.high], [place + 0.28] * 2, "-^", color="0.45", markersize=4)
         axes.set_xlabel(axis)
 
-    return Plot(title, caption, _svg(draw, 1.3 * len(points))) if rows else None
+    whose = "paper" if all(row.basis == "paper" for row in rows) else "ledger"
+    caption = f"Dots: measured, with 95 % intervals. Triangles: the {whose}'s figure."
+    return Plot(part_of(rows[0]), title, caption, _svg(draw, 1.3 * len(points))) if rows else None
 
 
 def _sources(rows: list[Row]) -> Plot | None:
-    caption = "Dots: measured. Triangles: the ledger's figure."
-    return _against_expected("Top-1 by source", _of(rows, "transcript.top1"), "top-1", caption)
+    return _against_expected("Top-1 by source", _of(rows, "transcript.top1"), "top-1")
 
 
 def _grid(rows: list[Row]) -> Plot | None:
-    """Where a cut has our own figure and the paper's, the paper's is drawn."""
+    """Draws the paper's figure for a cut that also has a frozen figure of the model's own."""
     cuts = {
         row.of: row for row in sorted(_of(rows, "grid.cut"), key=lambda row: row.basis == "paper")
     }
-    whose = "paper" if all(row.basis == "paper" for row in cuts.values()) else "ledger"
-    caption = f"Dots: measured. Triangles: the {whose}'s figure."
-    return _against_expected("The §3.2 grid", [*cuts.values()], "perplexity over native", caption)
+    return _against_expected(
+        "The cost of each cut", [*cuts.values()], "perplexity, cut over intact"
+    )
 
 
 def _tape(rows: list[Row]) -> Plot | None:
@@ -164,8 +166,8 @@ def _tape(rows: list[Row]) -> Plot | None:
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.legend(frameon=False, loc="lower right")
 
-    caption = "Our protocol, worst row and block. From about 1 up, the start state is lost."
-    return Plot("Undoing the tape", caption, _svg(draw, 8)) if curves else None
+    caption = "The worst row and block. At an error of about 1, the start state is lost."
+    return Plot(part_of(curves[0]), "Undoing the tape", caption, _svg(draw, 8)) if curves else None
 
 
 def _dots(axes: Axes, points: list[Point], unit: str) -> None:
@@ -193,12 +195,13 @@ def _log_axis(axes: Axes, name: str) -> None:
 
 
 def _svg(draw: Callable[[Axes], None], lines: float) -> str:
+    """Runs `draw` on a figure that is tall enough for so many lines of text."""
     height = 0.7 + 0.25 * lines
     figure = Figure((WIDTH, height))
     axes = figure.add_subplot()
     draw(axes)
     has_labels = axes.get_ylabel() == ""
-    left, right = (0.36, 0.81) if has_labels else (0.18, 0.97)
+    left, right = (0.4, 0.82) if has_labels else (0.18, 0.97)
     figure.subplots_adjust(left, 0.5 / height, right, 1 - 0.1 / height)
     out = io.StringIO()
     figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
