@@ -8,20 +8,17 @@ import typer
 
 from cl33 import __version__
 from cl33.allocator import ask_for_huge_pages
-<<<<<<< Updated upstream
 from cl33.cli import (
     auditing,
     benchmark,
     bundles,
+    claims,
     freezing,
     generating,
     measuring,
     reports,
     training,
 )
-=======
-from cl33.cli import auditing, benchmark, bundles, claims, freezing, measuring, reports, training
->>>>>>> Stashed changes
 from cl33.cli.common import say
 from cl33.errors import AuditError, first_line
 

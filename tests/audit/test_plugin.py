@@ -12,10 +12,8 @@ needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a 
 
 def test_a_whole_run_fits_a_screen_and_counts_kinds_apart(tiny):
     result = audit(tiny, "--strict")
-    assert (
-        result.code == 0 and result.report["format"] == 1
+    assert result.code == 0 and result.report["format"] == 1
     assert "--strict" in result.report["command"]
-    )
     assert result.report["bundle"]["name"] == "tiny" and result.rows["floor"]["id"] == "floor-cpu"
     lines = result.out.splitlines()
     assert len(lines) <= 40 and max(map(len, lines[:-1])) <= 100, result.out
