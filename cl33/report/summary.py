@@ -118,12 +118,12 @@ def _verdict(report: Report, part: str, deciding: list[Row]) -> tuple[ClaimVerdi
     if missed:
         return "partly holds" if passed else "does not hold", _lowered(passed)
     unanswered = [
-        f"{count} {verdict}"
+        f"{verdict}: {count} of its {len(deciding)} results"
         for verdict in OPEN
         if (count := sum(row.verdict == verdict for row in deciding))
     ]
     if left_out := sum(one.part == part for one in report.omitted):
-        unanswered.append(f"{left_out} more not selected")
+        unanswered.append(f"{left_out} of its entries not selected")
     if not passed:
         return "not settled", unanswered or ["none of its checks could have failed"]
     met = [row for row in deciding if row.verdict == "pass" or row.cannot_fail]
@@ -144,7 +144,7 @@ def _gaps(report: Report, part: str, deciding: list[Row], questions: list[str]) 
     """Why the results cannot settle the part, whatever they show."""
     gaps = []
     if errors := sum(row.verdict == "error" for row in deciding):
-        gaps.append(f"{errors} could not be measured")
+        gaps.append(f"{errors} of its {len(deciding)} results could not be measured")
     checkpoints = list(dict.fromkeys(row.checkpoint for row in deciding if row.checkpoint))
     for checkpoint in checkpoints or [""]:
         tried = [
@@ -159,14 +159,16 @@ def _gaps(report: Report, part: str, deciding: list[Row], questions: list[str]) 
         gaps.append("its essential checks were not made on the same slice")
     if not gaps and (core := [one.key for one in report.omitted if one.part == part and one.core]):
         gaps.append(f"{len(core)} of its core entries not selected, such as {core[0]}")
-    unsound = [row.id for row in report.rows if any(_undermines(row, one) for one in deciding)]
-    if unsound:
-        gaps.append(f"its inputs failed a check: {unsound[0]}")
+    for check in report.rows:
+        if any(_undermines(check, one) for one in deciding):
+            if check.verdict == "fail":
+                return [*gaps, f"its inputs failed a check: {check.id}"]
+            gaps = gaps or [f"its inputs could not be checked: {check.id}"]
     return gaps
 
 
 def _undermines(check: Row, result: Row) -> bool:
-    """Whether a failed integrity check is about the checkpoint or slice that a result used."""
+    """Whether an integrity check that did not pass is about a result's checkpoint or slice."""
     if check.kind != "integrity" or check.verdict not in ("fail", "error") or is_own_figure(check):
         return False
     about = {(result.checkpoint, result.slice), (result.checkpoint, None), (None, result.slice)}

@@ -141,3 +141,14 @@ def test_a_users_claim_gets_a_verdict_of_its_own(mine, tmp_path):
     assert result.report["summary"][-1]["rows"] == ["thing-cpu", "other-cpu"]
     assert result.report["summary"][-1]["verdict"] == PARTLY and result.code == 1
     assert "Claim 1" not in result.out and "To settle it" not in result.out
+
+
+def test_a_failed_download_accuses_nobody(tmp_path):
+    report = published()
+    for row in report["rows"]:
+        if row["kind"] != "arithmetic":
+            row |= {"verdict": "error", "measured": None, "detail": "the Hub refused access"}
+    result = shown(edited(report, **{"file-LICENSE": "pass"}), tmp_path)
+    assert set(list(verdicts(result).values())[:3]) == {OPEN}
+    assert result.out.splitlines()[-1].startswith("NO VERDICT") and "failed" not in result.out
+    assert "Files intact: 1 of 1, and 16 not checked." in result.out and ": 0 of" not in result.out

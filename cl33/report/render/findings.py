@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from cl33.catalogue import built_in_claims
 from cl33.report.render import results
 from cl33.report.schema import ClaimSummary, Report, Row
 from cl33.report.summary import MISSES, is_threshold, question_of
@@ -22,8 +23,10 @@ def findings(report: Report, summary: ClaimSummary) -> list[Finding]:
     """The essential checks come first, then the other thresholds, then the printed figures."""
     behind = set(summary.rows)
     rows = [row for row in report.rows if row.id in behind]
+    if not any(row.expected and row.measured is not None for row in rows):
+        return []  # The verdict and its caveat say it all.
     groups = defaultdict(list)
-    for row in sorted(rows, key=lambda row: (not question_of(row), not is_threshold(row))):
+    for row in sorted(rows, key=_rank):
         alone = is_threshold(row) or question_of(row)
         kind = (row.claim, row.expected) if alone else None
         groups[kind, results.whose(row), results.verdict(row)].append(row)
@@ -34,7 +37,7 @@ def findings(report: Report, summary: ClaimSummary) -> list[Finding]:
         elif len(group) <= FEW:
             found += [finding(row, rows) for row in group]
         else:
-            found.append(_many_figures(group, rows))
+            found.append(_many_figures(group))
     return found
 
 
@@ -89,18 +92,20 @@ def _one_check(group: list[Row], among: list[Row]) -> Finding:
     return Finding(_answer(first), name, _evidence(first, figures))
 
 
-def _many_figures(group: list[Row], among: list[Row]) -> Finding:
+def _many_figures(group: list[Row]) -> Finding:
+    """Printed figures that have the same source and the same verdict."""
     first = group[0]
-    whose = results.whose(first)
-    if not first.expected:
-        return Finding(_answer(first), f"{len(group)} figures", first.verdict)
-    alike = [row for row in among if results.whose(row) == whose and not is_threshold(row)]
-    outcome = {"pass": "match", "fail": "differ", "error": "could not be measured"}.get(
-        first.verdict, f"are {first.verdict}"
+    outcome = {"pass": "match", "fail": "differ from", "error": "could not be held against"}.get(
+        first.verdict, f"are {first.verdict}:"
     )
-    listed = ", ".join(results.target(row) for row in group[:FEW])
-    return Finding(
-        _answer(first),
-        f"{len(group)} of {whose}'s {len(alike)} figures",
-        f"{outcome}: {listed} and {len(group) - FEW} more",
+    listed = ", ".join(map(results.target, group[:FEW]))
+    name = f"{len(group)} figures of {results.whose(first)}"
+    return Finding(_answer(first), name, f"{outcome} {listed}, ...")
+
+
+def _rank(row: Row) -> tuple[int, bool]:
+    questions = [claim.essential for claim in built_in_claims().values()]
+    question = question_of(row)
+    return (
+        (questions.index(question), False) if question else (len(questions), not is_threshold(row))
     )

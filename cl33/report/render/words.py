@@ -150,11 +150,15 @@ def tallies(report: Report) -> list[str]:
             row for row in rows if row.kind == "witness" and row.basis != "paper"
         ],
     }
-    return [
-        f"{name}: {sum(row.verdict == 'pass' for row in group)} of {len(group)}."
-        for name, group in groups.items()
-        if any(row.verdict != "unmeasured" for row in group)
-    ]
+    lines = []
+    for name, group in groups.items():
+        verdicts = Counter(row.verdict for row in group)
+        # What could not be looked at, after a failed download say, is not counted against anyone.
+        unchecked = verdicts["error"] + verdicts["unmeasured"]
+        if checked := len(group) - unchecked:
+            rest = f", and {unchecked} not checked" if unchecked else ""
+            lines.append(f"{name}: {verdicts['pass']} of {checked}{rest}.")
+    return lines
 
 
 def untestable(report: Report) -> list[str]:
@@ -162,24 +166,28 @@ def untestable(report: Report) -> list[str]:
     return [f"Not testable from the release: {counted(count, 'claim')}."] if count else []
 
 
-def explanations(report: Report, *labels: str) -> list[str]:
-    """The causes of the given verdicts, and cautions. Results that share a cause share a line."""
+def explanations(report: Report, *labels: str, in_words: bool = False) -> list[str]:
+    """The causes of the given verdicts, and cautions. Results that share a cause share a line.
+
+    A result is named by its id, which -k takes, or with `in_words` by its label.
+    """
     labels = labels or ("fail", "error", "caution", "inconclusive", "not-replicated", *UNJUDGED)
     groups = defaultdict(list)
     for row in report.rows:
         for label, text in ((row.verdict, row.detail), ("caution", row.caution)):
             if text and label in labels:
-                groups[label, text].append(row.id)
+                groups[label, text].append(results.label(row) if in_words else row.id)
     ranked = sorted(groups, key=lambda key: labels.index(key[0]))
     return [f"{label}: {_named(groups[label, text])}: {text}" for label, text in ranked]
 
 
-def failures(report: Report) -> list[str]:
+def failures(report: Report, in_words: bool = False) -> list[str]:
     """Everything that fails the run, and what to try before blaming the paper."""
-    lines = [*explanations(report, "fail", "error"), *filter(_is_regression, report.notes)]
+    lines = explanations(report, "fail", "error", in_words=in_words)
+    lines += filter(_is_regression, report.notes)
     lines += [f"problem: {problem}" for problem in report.problems]
     missed = any(row.verdict == "fail" and row.kind == "measurement" for row in report.rows)
-    if missed and report.bundle.is_published_release:
+    if missed and report.bundle.is_published_release and not report.witness:
         lines.append(
             "before you blame the paper: run again with --witness, which shows whether the author's"
             " scripts agree with us, and with the author's torch 2.10.0 and transformers 5.5.0"
