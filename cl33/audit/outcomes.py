@@ -11,6 +11,8 @@ from cl33.audit.collection import item_case
 from cl33.audit.estimate import announce_duration
 from cl33.audit.facts import gather_facts
 from cl33.audit.fixtures import EXPECTED, NO_GPU
+from cl33.audit.preflight import announce_what_binds
+from cl33.audit.second_opinion import reconsider
 from cl33.audit.state import STATE
 from cl33.audit.verdicts import NotAPass, unjudged
 from cl33.bundle.release import differences_from_pins, has_release_names
@@ -33,13 +35,19 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     with _uncaptured(item):
         if item_case(item):
             announce_duration(item.config)
+            announce_what_binds(item.session)
         yield
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     with _uncaptured(item):
-        yield
+        try:
+            yield
+        except NotAPass:
+            if (expected := item.stash.get(EXPECTED, None)) and expected.row:
+                expected.row = reconsider(item.config.stash[STATE], expected.case, expected.row)
+            raise
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -16,7 +16,7 @@ UNITS: dict[str, Unit] = {name: unit for name, (_, unit) in LABELS.items()} | {"
 class Witness:
     """The script for a subject's slice. `outputs` receives what it printed, for the report.
 
-    It runs if it is `wanted`, or if the subject cannot be bound.
+    It runs if it is `wanted`, or if the subject cannot be bound, and at most once.
     """
 
     def __init__(self, subject: Subject, outputs: dict[str, str], wanted: bool) -> None:
@@ -30,7 +30,8 @@ class Witness:
         It is computed from the script's tensors. What the script prints is used where those were
         not seen, or where it shows that the script computes the figure in another way.
         """
-        if not self.wanted and self._binds():
+        has_run = self.subject.slice.name in self.subject.weights.testimonies
+        if not (self.wanted or has_run) and self._binds():
             raise Unsupported("the author's scripts double the time; pass --witness to run them")
         output, figures, aligned = self._testimony()
         computed = Figure(figures[name], UNITS.get(name, "rate")) if name in figures else None
@@ -40,10 +41,20 @@ class Witness:
             return read_figure(output, name, self.subject.slice.source_names)
         if computed is not None and (aligned or shows(output, figures["top1"])):
             return computed
-        ending = (
-            output.strip().splitlines()[-2:] if output.endswith(")") and "(exit" in output else []
-        )
+        ending = output.splitlines()[-2:] if "(exit status" in output else []
         raise Unsupported(" ".join([f"{self.script} gave no {name}", *ending]))
+
+    def ours(self, name: str) -> Figure:
+        """Returns our own figure of the same name."""
+        subject = self.subject
+        if name == "ratio":
+            return subject.ratio("ops_off")
+        if name in LABELS:
+            return subject.score(name.removesuffix("_ppl")).perplexity
+        if name in subject.slice.source_names:
+            return subject.decode().of_source(name).top1
+        total: Figure = getattr(subject.decode(), name)
+        return total
 
     def disagreement(self) -> Figure:
         """Returns the largest relative gap between our figures and the script's, beyond ties."""
@@ -51,12 +62,7 @@ class Witness:
         theirs = [self.figure(name) for name in names]
         if not self._binds():
             raise Unsupported("we could not bind the model, so we have no figure to compare")
-        if self.decodes:
-            ours = [self.subject.decode().of_source(name).top1 for name in names]
-        else:
-            native, off = self.subject.score().perplexity, self.subject.score("ops_off").perplexity
-            ours = [native, off, off / native]
-        gaps = map(relative_gap, ours, theirs)
+        gaps = map(relative_gap, map(self.ours, names), theirs)
         return Figure(max(gaps, key=lambda gap: (gap != gap, gap)), "gap")
 
     def _is_printed(self, name: str, output: str, figures: dict[str, float]) -> bool:
@@ -75,6 +81,8 @@ class Witness:
             raise Unsupported("a model on the Hub has no scripts")
         rows = File(checkpoint.tree, self.subject.slice.name)
         files = [checkpoint, *filter(None, [weights.probe_file] if self.decodes else [])]
+        if rows.name not in rows.tree.hashes:
+            raise Unsupported(f"{rows.name} is no file of the release")
         if rows.name not in weights.testimonies:
             code = Code(checkpoint.tree, weights.settings.trust_code)
             weights.testimonies[rows.name] = run_script(

@@ -19,7 +19,7 @@ from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.measure.devices import available_device, batch_rows, use_true_fp32
 from cl33.measure.protocol import BoundProbe, Decoder
 from cl33.runtime.memo import Memo
-from cl33.witness.code import code_files
+from cl33.witness.code import BOTTLENECK_SCRIPT, code_files
 from cl33.witness.process import Testimony
 
 T = TypeVar("T")
@@ -65,7 +65,9 @@ class Weights:
         def make() -> Binding:
             if isinstance(self.source, str):
                 return HubBinding(self.source, self.device)
-            _require_finite(self.checkpoint)
+            # A script shows whether the logits are finite. An unused buffer then need not be.
+            if BOTTLENECK_SCRIPT not in self.source.tree.hashes:
+                _require_finite(self.checkpoint)
             return bind(self.source, self.checkpoint, self.device, self.settings)
 
         binding = self.once("binding", make)

@@ -52,6 +52,7 @@ def run_script(
     try:
         code.link([*files, rows])
         arguments = script_arguments(code, script, files, rows.name)
+        print(f"\ncl33: running the author's {script} as a second witness", file=sys.stderr)
         done = subprocess.run(
             [sys.executable, "-m", __name__, rows.name, script, *arguments],
             cwd=code.folder,

@@ -1,5 +1,9 @@
 """Opens a stand-in release, and gets its scripts' own figures without a second process."""
 
+import runpy
+import sys
+from unittest.mock import patch
+
 import torch
 
 from cl33.api import open_bundle
@@ -8,6 +12,7 @@ from cl33.witness.following import follow
 from cl33.witness.observer import DecodingObserver, LossObserver
 from cl33.witness.printout import shows
 from cl33.witness.process import perplexities, rates
+from tests.support import ROOT
 
 
 def subjects(folder):
@@ -28,3 +33,19 @@ def scripts_figures(subject):
         figures, printed = rates(seen, rows), rows.source_names
     assert all(shows(run.output, figures[name]) for name in printed), run
     return figures
+
+
+def build(name, folder):
+    """Builds a stand-in in this process, which spares it the seconds that importing torch takes."""
+    source = ROOT / "tests" / "releases" / name
+    try:
+        with (
+            patch.multiple(sys, argv=["build.py", str(folder)], dont_write_bytecode=True),
+            patch.object(sys, "path", [str(source), *sys.path]),
+            torch.enable_grad(),
+        ):
+            runpy.run_path(str(source / "build.py"), run_name="__main__")
+    finally:
+        for path in source.glob("*.py"):
+            sys.modules.pop(path.stem, None)
+    return folder

@@ -17,7 +17,7 @@ def adapter(tmp_path):
 
 
 def test_the_documented_adapter_gives_the_binders_figures(foreign, adapter):
-    result = audit(foreign, "--trust-code", f"--adapter={adapter}")
+    result = audit(foreign, "--trust-code", f"--adapter={adapter}", "-v")
     assert result.code == 0 and result.having("pass") >= CLAIMS
     assert result.rows["scan_pinned"]["verdict"] == "unmeasured"
     assert "the adapter adapter.py" in result.out

@@ -96,6 +96,7 @@ class FoundBinding:
                 if isinstance(imitation, AuditError):
                     raise imitation
                 runner, loading = imitation.runner, check_loading(imitation, truth)
+                self.findings["skipped"] = loading
                 off = [one for one in truth.conditions("ops_off_ppl") if one != imitation.condition]
                 found = self._match_ops_off(runner, truth, off)
             except AuditError as error:
@@ -108,7 +109,7 @@ class FoundBinding:
             if max(gaps) > AGREEMENT:
                 raise AuditError(f"our passes differ from the script's by {max(gaps):.2g} nats")
             self.evidence = [
-                f"{runner.name}, as {BOTTLENECK_SCRIPT} builds and loads it ({loading})",
+                f"{runner.name}, as {BOTTLENECK_SCRIPT} loads it ({loading or 'no key skipped'})",
                 f"called as the script calls it: {imitation.calls}",
                 f"on {truth} our losses equal the script's, natively to {gaps[0]:.1g} and with"
                 f" ops off to {gaps[1]:.1g} nats a token",

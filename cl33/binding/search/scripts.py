@@ -102,5 +102,4 @@ def check_loading(imitation: Imitation, truth: Truth) -> str:
         "missing buffers": [key for load in loads for key in load.missing_buffers],
         "missing parameters that are never used": list(missing),
     }
-    skipped = "; ".join(f"{kind}: {', '.join(keys)}" for kind, keys in listed.items() if keys)
-    return skipped or "every key was loaded"
+    return "; ".join(f"{kind}: {', '.join(keys)}" for kind, keys in listed.items() if keys)

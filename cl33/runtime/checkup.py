@@ -1,0 +1,55 @@
+"""Binds a checkpoint, its probe and its inner cuts on a small sample, before any long pass."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from cl33.cuts import INNER_CUTS
+from cl33.errors import AuditError
+from cl33.runtime.subject import Subject
+
+MODEL, PROBE = "Claim 1", "Claim 2"
+SAMPLE_POSITIONS = 16
+
+
+class Check(NamedTuple):
+    what: str
+    problem: AuditError | None
+
+
+def check_up(subject: Subject, probe: bool, cuts: Iterable[str] = INNER_CUTS) -> list[Check]:
+    """Returns one check for the model, one for each inner cut, and one for the probe if wanted."""
+
+    def cut_short_row(cut: str) -> None:
+        model = subject.model
+        ids = torch.arange(min(SAMPLE_POSITIONS, model.context), device=subject.device)
+        with torch.no_grad():
+            model.read(model.emit(ids[None] % model.vocab_size), cut)
+
+    attempts: dict[str, Callable[[], object]] = {MODEL: lambda: subject.model}
+    attempts |= {PROBE: lambda: subject.probe} if probe else {}
+    attempts |= {cut: partial(cut_short_row, cut) for cut in cuts}
+    return [attempted(what, attempt) for what, attempt in attempts.items()]
+
+
+def attempted(what: str, attempt: Callable[[], object]) -> Check:
+    try:
+        attempt()
+    except AuditError as error:
+        return Check(what, error)
+    return Check(what, None)
+
+
+def check_lines(name: str, checks: list[Check]) -> list[str]:
+    """Says what will be measured and what will not. Checks that share a cause share a line."""
+    groups: dict[str, list[str]] = {}
+    for what, problem in checks:
+        groups.setdefault(str(problem or "").removeprefix(f"{name}: "), []).append(what)
+    return [
+        f"{name}: will NOT measure {', '.join(parts)}: {cause}"
+        if cause
+        else f"{name}: will measure {', '.join(parts)}"
+        for cause, parts in groups.items()
+    ]
