@@ -87,7 +87,9 @@ class Controller:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         return result
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+        yield  # pytest lists its failed tests first, so that our verdict ends the run.
         if self.lines:
             terminalreporter.section("claims")
             for line in self.lines:

@@ -18,11 +18,11 @@ from cl33.catalogue import Claim, claim_or_default
 
 FORMAT = 1
 MODEL_CARD_CLAIM = "integrity.model_card"
-_PUBLISHED = "published:"  # before a key of the published ledger, in `given`
+_PUBLISHED = "published:"  # In `given`, this marks a key of the published ledger.
 
 
 def _as_printed(value: Any) -> Any:
-    """An unquoted 0.820 arrives as a Decimal, with its last digit."""
+    """An unquoted 0.820 arrives as a Decimal, which keeps its trailing zero."""
     return str(value) if type(value) in (Decimal, int) else value
 
 
@@ -49,8 +49,8 @@ class Entry(Section):
     claim: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
     checkpoint: str | None = None
     slice: str | None = None
-    of: str | None = None  # which cut, source, file or property the claim is about
-    # At most one of these four. With none, the figure is only reported.
+    of: str | None = None  # The cut, source, file or property that the claim is about.
+    # An entry has at most one of these four. With none, the figure is only reported.
     printed: Printed | None = None
     at_least: Number | None = None
     at_most: Number | None = None
@@ -61,7 +61,7 @@ class Entry(Section):
     fail_below: Number | None = None
     caution_above: Number | None = None
     drift: Annotated[Number, Field(ge=0)] | None = None
-    # Arithmetic on the paper: other entries' keys, printed figures, or exact whole numbers.
+    # The terms of an arithmetic claim: other entries' keys, printed figures, or exact integers.
     given: tuple[Annotated[int, Field(strict=True)] | Printed, ...] = ()
     weights: tuple[int, ...] = ()
     basis: Literal["paper", "arithmetic", "frozen", "ours"] = "ours"
@@ -118,7 +118,7 @@ class Entry(Section):
 class CheckpointEntry(Section):
     file: FileName
     probe: FileName | None = None
-    core: bool = True  # whether -m core audits it
+    core: bool = True  # Whether -m core audits it.
 
 
 class Dataset(Section):
@@ -135,7 +135,7 @@ class Dataset(Section):
 class SliceEntry(Section):
     file: FileName | None = None
     wikitext: Dataset | None = None
-    every: Count = 1  # keeps every n-th row, for controls that need no more
+    every: Count = 1  # Keeps every n-th row, for controls that need no more.
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -166,9 +166,9 @@ class Coverage(Section):
 
 class Ledger(Section):
     format: int = FORMAT
-    name: str = "unnamed"  # reports of one name can be compared with each other
+    name: str = "unnamed"  # Reports of one name can be compared with each other.
     adapter: FileName | None = None
-    card_arithmetic: bool = False  # adds the published ledger's arithmetic, which needs no file
+    card_arithmetic: bool = False  # Adds the published ledger's arithmetic entries.
     release: Release | None = None
     checkpoints: dict[Name, CheckpointEntry] = Field(default_factory=dict)
     slices: dict[Name, SliceEntry] = Field(default_factory=dict)
@@ -178,7 +178,7 @@ class Ledger(Section):
     @model_validator(mode="before")
     @classmethod
     def _fan_out(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """An entry whose `of` is a list stands for one entry an item, keyed `key-item`."""
+        """An entry whose `of` is a list becomes one entry for each item, keyed `key-item`."""
         if str(data.get("format", FORMAT)) != str(FORMAT):
             raise ValueError(f"format {data['format']}: this cl33 reads format {FORMAT}; upgrade")
         if not isinstance(data.get("rows"), dict):
@@ -210,7 +210,10 @@ class Ledger(Section):
 
     @model_validator(mode="after")
     def _add_model_card_entries(self) -> Self:
-        """We have never seen a pinned release's markup, so a figure not found there cannot fail."""
+        """Adds an entry for each cited text file.
+
+        We have never seen a pinned release's markup, so its entry has no range and cannot fail.
+        """
         for name in sorted({entry.cited_file or "" for entry in self.rows.values()} - {""}):
             if (key := f"figures-in-{name}") in self.rows:
                 raise ValueError(f"rows.{key}: this key is taken by the check of {name}")

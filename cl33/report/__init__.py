@@ -1,1 +1,1 @@
-"""What a run found: the JSON report, and the gate that compares two of them."""
+"""What a run found: the JSON report, each claim's verdict, and the gate between two reports."""

@@ -1,10 +1,10 @@
-"""How a figure and a user's text are written, in messages as well as in tables."""
+"""Writes figures and users' text in the same way for messages and for tables."""
 
 import re
 
 
 def visible(text: str) -> str:
-    """Control characters are spelt out, so that no file or source name can drive a terminal."""
+    """Spells out control characters, so that no file or source name can drive a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

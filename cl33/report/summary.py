@@ -17,7 +17,6 @@ STATEMENTS = {
     "§7": "The operators give away more than the prefix predicts",
     "Table 1b": "Bits per byte are on a par with a plain transformer's",
 }
-MISSES = ("fail", "not-replicated")
 # These count neither for a claim nor against it.
 OPEN = ("inconclusive", "unmeasured")
 # Results of the other kinds inform a reader, but never decide a claim.
@@ -57,6 +56,11 @@ def part_of(row: Row) -> str:
 
 def decides_a_claim(row: Row) -> bool:
     return row.kind in _CLAIMING_KINDS and bool(row.expected) and not is_own_figure(row)
+
+
+def is_miss(row: Row) -> bool:
+    """A NaN fails its run, but it is no figure, and so no evidence against a claim."""
+    return row.verdict in ("fail", "not-replicated") and row.measured is not None
 
 
 def is_own_figure(row: Row) -> bool:
@@ -108,7 +112,7 @@ def _verdict(report: Report, part: str, deciding: list[Row]) -> tuple[ClaimVerdi
     ]
     if not deciding:
         return ("not settled", ["this run judged none of it"]) if questions else ("reported", [])
-    missed = [row for row in deciding if row.verdict in MISSES]
+    missed = list(filter(is_miss, deciding))
     if any(_refutes(row) for row in missed):
         return "does not hold", []
     if gaps := _gaps(report, part, deciding, questions):
@@ -143,7 +147,7 @@ def _refutes(miss: Row) -> bool:
 def _gaps(report: Report, part: str, deciding: list[Row], questions: list[str]) -> list[str]:
     """Why the results cannot settle the part, whatever they show."""
     gaps = []
-    if errors := sum(row.verdict == "error" for row in deciding):
+    if errors := sum(row.verdict in ("error", "fail") and not is_miss(row) for row in deciding):
         gaps.append(f"{errors} of its {len(deciding)} results could not be measured")
     checkpoints = list(dict.fromkeys(row.checkpoint for row in deciding if row.checkpoint))
     for checkpoint in checkpoints or [""]:
@@ -196,13 +200,12 @@ def _answered_together(report: Report, rows: list[Row], questions: list[str]) ->
 
 
 def _lowered(passed: list[Row]) -> list[str]:
-    """A ledger may lower a floor, but then the verdict says so wherever it is shown."""
-    lowered = [row for row in passed if (row.low or 0) < _our_floor(row)]
-    return [
-        f"at a lowered threshold: {row.expected.removeprefix('≥ ')},"
-        f" where ours is {_our_floor(row):g}"
-        for row in lowered[:1]
-    ]
+    """A ledger may lower a floor. If only that made a result pass, the verdict says so."""
+    for row in passed:
+        if (row.measured or 0) < (ours := _our_floor(row)):
+            stated, sign = row.expected.removeprefix("≥ "), "×" * (row.unit == "ratio")
+            return [f"only at a lowered threshold: {stated}, where ours is {ours:g}{sign}"]
+    return []
 
 
 def _answering(question: str) -> list[Claim]:

@@ -23,10 +23,7 @@ def test_a_whole_run_fits_a_screen_and_counts_kinds_apart(tiny):
     frozen = sum(row["basis"] == "frozen" for row in measurements)
     thresholds = sum(row["basis"] == "ours" and row["verdict"] == "pass" for row in measurements)
     assert f" {thresholds} passed" in lines[-1] and f" {frozen} unchanged" in lines[-1]
-    # This ledger asks for 3× and not 100×, which no output may hide.
-    first = result.report["summary"][0]
-    assert first["verdict"] == "holds" and "lowered threshold: 3×" in first["caveats"][0]
-    assert "where ours is 100" in result.out and "hold with a caveat" in result.out
+    assert [one["verdict"] for one in result.report["summary"][:2]] == ["holds", "holds"]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +105,7 @@ def test_only_a_mark_softens_a_miss_and_the_figure_is_shown(mine, entry, verdict
     row = result.rows["floor"]
     assert (row["verdict"], result.code) == (verdict, int(verdict == "fail"))
     assert f"measured {row['measured']:.1f}" in row["detail"] and "below the range" in result.out
+    assert "Claim 1 is not settled" in result.out.splitlines()[-2]  # after pytest's own list
 
 
 def test_a_floor_inside_its_interval_is_flagged_and_few_rows_are_admitted(mine):

@@ -39,6 +39,7 @@ def test_a_stored_summary_is_never_believed(tmp_path):
         ({"floor": "error", "causal": "fail"}, REFUTED, HOLDS),
         ({"floor": "pass", "swap": {"verdict": "fail", "basis": "frozen"}}, REFUTED, HOLDS),
         ({"floor": "pass", "causal": "error"}, OPEN, HOLDS),
+        ({"floor": "pass", "causal": {"verdict": "fail", "measured": None}}, OPEN, HOLDS),
         ({"floor": {"verdict": "pass", "basis": "frozen", "expected": "22.33"}}, OPEN, HOLDS),
         ({"floor": "pass", "native": "fail", "total-top1": "fail"}, HOLDS, HOLDS),
         ({"floor": "pass", "frozen-distinct": "fail"}, OPEN, HOLDS),
@@ -112,6 +113,15 @@ def test_a_check_that_cannot_fail_is_no_yes_and_coverage_is_shown(tmp_path):
     assert sum("on all 12 rows" in line for line in lines) == 2  # in the table and the summary
     assert "cannot fail" in next(line for line in lines if " record_only " in line)
     assert "yes" not in next(line for line in lines if "not counted as a pass" in line)
+
+
+@pytest.mark.parametrize("ratio", [22.3, 437])
+def test_a_pass_that_needs_a_lowered_floor_says_so(tmp_path, ratio):
+    floor = {"verdict": "pass", "expected": "≥ 3×", "low": 3, "measured": ratio}
+    result = shown(edited(released(), floor=floor), tmp_path)
+    assert verdicts(result)["Claim 1"] == HOLDS
+    for words in ("lowered threshold: 3×, where ours is 100×", "Claim 1 holds with a caveat"):
+        assert (words in result.out) == (ratio < 100)
 
 
 def test_the_swap_test_must_have_run_on_a_slice_that_a_floor_was_met_on(tmp_path):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cl33.catalogue import built_in_claims
 from cl33.report.render import results
 from cl33.report.schema import ClaimSummary, Report, Row
-from cl33.report.summary import MISSES, is_threshold, question_of
+from cl33.report.summary import is_miss, is_threshold, question_of
 
 YES, NO, UNKNOWN, UNCOUNTED = "yes", "no", "?", "-"
 # Up to this many like results are spelt out. More are counted.
@@ -54,7 +54,7 @@ def finding(row: Row, among: list[Row]) -> Finding:
 def _answer(row: Row) -> str:
     if row.cannot_fail or row.verdict == "reported":
         return UNCOUNTED
-    return YES if row.verdict == "pass" else NO if row.verdict in MISSES else UNKNOWN
+    return YES if row.verdict == "pass" else NO if is_miss(row) else UNKNOWN
 
 
 def _evidence(row: Row, figure: str) -> str:
@@ -98,7 +98,7 @@ def _many_figures(group: list[Row]) -> Finding:
     outcome = {"pass": "match", "fail": "differ from", "error": "could not be held against"}.get(
         first.verdict, f"are {first.verdict}:"
     )
-    listed = ", ".join(map(results.target, group[:FEW]))
+    listed = ", ".join(map(results.target, group[: FEW if first.verdict == "pass" else FEW - 1]))
     name = f"{len(group)} figures of {results.whose(first)}"
     return Finding(_answer(first), name, f"{outcome} {listed}, ...")
 

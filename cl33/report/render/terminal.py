@@ -105,12 +105,18 @@ def _claim_heading(summary: ClaimSummary) -> list[str]:
 
 
 def _finding_lines(found: list[Finding], most: int | None = None) -> list[str]:
+    """`most` limits the lines of one finding. A long one breaks before what it was held against."""
     width = min(max((len(one.label) for one in found), default=0), _MAX_LABEL_WIDTH)
-    return [
-        line
-        for answer, label, evidence in found
-        for line in _wrapped(f"  {answer:<4} {label:<{width}}  {evidence}", width + 9, lines=most)
-    ]
+    indent = width + 9
+    lines = []
+    for answer, label, evidence in found:
+        start = f"  {answer:<4} {label:<{width}}  "
+        figures, _, against = evidence.rpartition("; ")
+        if figures and not most and len(start + figures) < WIDTH < len(start + evidence):
+            lines += [f"{start}{figures};", *_wrapped(" " * indent + against, indent)]
+        else:
+            lines += _wrapped(start + evidence, indent, lines=most)
+    return lines
 
 
 def _wrapped(text: str, indent: int = 2, width: int = WIDTH, lines: int | None = None) -> list[str]:
