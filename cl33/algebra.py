@@ -21,12 +21,12 @@ _TAYLOR_RADIUS = {torch.float32: 0.6, torch.float64: 0.06}
 
 
 def eta(like: Tensor) -> Tensor:
-    """The diagonal of η, (6,), with the type and device of `like`."""
+    """Returns the diagonal of η, (6,), with the type and device of `like`."""
     return like.new_tensor(SIGNATURE)
 
 
 def _plane_signs(like: Tensor) -> Tensor:
-    """(15, 6, 6): +1 at (i, j) and −1 at (j, i) for each plane."""
+    """Returns a matrix for each plane, (15, 6, 6), with +1 at (i, j) and −1 at (j, i)."""
     signs = torch.zeros(COEFFICIENTS, DIM, DIM)
     for index, (i, j) in enumerate(PLANES):
         signs[index, i, j], signs[index, j, i] = 1.0, -1.0
@@ -34,19 +34,19 @@ def _plane_signs(like: Tensor) -> Tensor:
 
 
 def generators(like: Tensor) -> Tensor:
-    """The basis of so(3,3), (15, 6, 6). Each G has Gᵀη + ηG = 0."""
+    """Returns the basis of so(3,3), (15, 6, 6). Each G has Gᵀη + ηG = 0."""
     return _plane_signs(like) * eta(like)
 
 
 def generator(bivector: Tensor) -> Tensor:
-    """(..., 15) → Ω, (..., 6, 6)."""
+    """Turns coefficients, (..., 15), into the generator Ω, (..., 6, 6)."""
     return (bivector @ generators(bivector).flatten(1)).unflatten(-1, (DIM, DIM))
 
 
 def exp(bivector: Tensor) -> Tensor:
-    """(..., 15) → the rotor exp(Ω), (..., 6, 6), in fp32 or wider.
+    """Turns coefficients, (..., 15), into the rotor exp(Ω), (..., 6, 6), in fp32 or wider.
 
-    Scaling and squaring, with the scale chosen for each matrix alone: unlike `torch.matrix_exp`, a
+    It scales and squares, and chooses the scale for each matrix alone. So, unlike `matrix_exp`, a
     rotor does not depend on what else is in the batch, and the backward pass is cheap.
     """
     bivector = bivector.to(torch.promote_types(bivector.dtype, torch.float32))
@@ -60,7 +60,7 @@ def exp(bivector: Tensor) -> Tensor:
 
 
 def _taylor(x: Tensor) -> Tensor:
-    """The exponential's series to degree 8 in four products, as a polynomial in x³."""
+    """Sums the exponential's series to degree 8 in four products, as a polynomial in x³."""
     identity = torch.eye(DIM, dtype=x.dtype, device=x.device)
     square = x @ x
     cube = square @ x
@@ -73,22 +73,22 @@ def _taylor(x: Tensor) -> Tensor:
 
 
 def inverse(rotor: Tensor) -> Tensor:
-    """R⁻¹ = ηRᵀη."""
+    """Returns R⁻¹, which is ηRᵀη."""
     signs = eta(rotor)
     return signs[:, None] * rotor.mT * signs
 
 
 def apply(matrix: Tensor, vector: Tensor) -> Tensor:
-    """(..., 6, 6) on (..., 6)."""
+    """Multiplies each vector, (..., 6), by its matrix, (..., 6, 6)."""
     return (matrix @ vector[..., None])[..., 0]
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
-    """aᵀηb, keeping the last axis: (..., 1)."""
+    """Returns aᵀηb, and keeps the last axis: (..., 1)."""
     return (a * b) @ eta(a)[:, None]
 
 
 def wedge(a: Tensor, b: Tensor) -> Tensor:
-    """a ∧ b: (..., 6) twice → (..., 15)."""
+    """Returns the bivector a ∧ b, (..., 15), of two vectors, (..., 6)."""
     outer = (a[..., :, None] * b[..., None, :]).flatten(-2)
     return outer @ _plane_signs(a).flatten(1).T

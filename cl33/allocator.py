@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def ask_for_huge_pages() -> None:
-    """Call it before torch is imported.
+    """Asks torch to use huge pages. Call it before torch is imported.
 
     Each large tensor is otherwise mapped afresh 4 KB at a time, which can take a quarter of a pass
     through code that holds whole attention matrices. Torch warns if the kernel has no such pages.

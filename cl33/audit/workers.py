@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-# In a worker's input: its place among the workers of its machine, and their number.
+# A worker's input holds its place among its machine's workers, and their number, under this key.
 PLACE = "cl33_place"
 
 
@@ -39,7 +39,7 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def share_out(config: pytest.Config) -> None:
-    """Call it before torch is imported."""
+    """Gives each worker its share of the cores. Call it before torch is imported."""
     if getattr(config.option, "dist", "no") == "load":
         config.option.dist = "loadgroup"
     if worker := getattr(config, "workerinput", None):

@@ -34,7 +34,7 @@ class Jobs:
         self.products = fastest_products()
 
     def ways(self) -> dict[str, dict[str, Work]]:
-        """Job → way → the work."""
+        """Returns the work of each job, by the way in which it is done."""
         found: dict[str, dict[str, Work]] = {
             "grid": {"plain": self.plain_grid, "ours": self.our_grid},
             "heldout": {"plain": self.plain_heldout, "ours": self.our_heldout},
@@ -64,12 +64,12 @@ class Jobs:
         return plain.decode(self.subject, self.text)
 
     def grid_gap(self) -> float:
-        """The largest difference between the two ways under any cut, in nats a token."""
+        """Returns the largest gap between the two ways under any cut, in nats a token."""
         truth = [plain.score(self.model, self.ids, cut) for cut in GRID]
         return float(np.abs(np.subtract(self.our_grid(), truth)).max() / self.text.numel())
 
     def heldout_gap(self) -> tuple[float, bool]:
-        """In nats a position, and whether the counts are the same but for ties.
+        """Returns the two ways' gap in nats a position, and whether their hits agree but for ties.
 
         Random ids are never hits, so the targets are the probe's own 1st, 2nd, 5th and 6th choices.
         """
@@ -87,7 +87,7 @@ class Jobs:
         return abs(ours["nats"] - plain.nats(logits, targets)) / len(logits), same
 
     def _heads(self, probe: Probe) -> dict[str, Work]:
-        """The probe's last layer and its loss alone."""
+        """Returns the ways of running only the probe's last layer and its loss."""
         features = probe.read(self.model.emit(self.text).captured().flatten(0, 1))
         targets = self.text.flatten()
         inputs = (features, probe.output.weight, probe.output.bias, targets)

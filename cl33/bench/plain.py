@@ -25,7 +25,7 @@ def score(model: OperatorModel, ids: Tensor, cut: str) -> float:
 
 
 def decode(subject: Subject, ids: Tensor) -> tuple[float, int, int]:
-    """Nats, and the hits in the top 1 and the top 5."""
+    """Returns the summed loss, and the hits in the top 1 and the top 5."""
     probe, emit = subject.weights.probe
     logits = probe.head(probe.read(emit(ids).captured().flatten(0, 1)))
     hits = logits.topk(5).indices == ids.reshape(-1, 1)
@@ -37,7 +37,7 @@ def head(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> flo
 
 
 def fused_head(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> float:
-    """Torch's own chunked loss, which came with 2.13."""
+    """Uses torch's own chunked loss, which came with 2.13."""
     options = torch.nn.LinearCrossEntropyOptions()
     mean = F.linear_cross_entropy(features, weight, targets, linear_bias=bias, options=options)
     return float(mean) * len(targets)

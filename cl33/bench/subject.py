@@ -17,7 +17,7 @@ from cl33.runtime.subject import Subject
 
 @contextmanager
 def random_subject(device: str) -> Iterator[Subject]:
-    """Through files, so that it is loaded as any audit would load it."""
+    """Saves the model to files first, so that it is loaded as any audit would load it."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         lm, probe = Path(folder, "published_shape.pt"), Path(folder, "probe.pt")
         torch.manual_seed(0)

@@ -32,7 +32,7 @@ def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
     rows = min(MAX_ROWS, subject.weights.batch_rows(subject.model.context))
     jobs = Jobs(subject, rows)
     ways = jobs.ways()
-    # These also warm both ways up.
+    # Measuring the gaps also warms both ways up.
     heldout_gap, same_counts = jobs.heldout_gap()
     grid_gap = jobs.grid_gap()
     operations = {job: count_operations(ways[job]["ours"]) for job in ("grid", "heldout")}

@@ -24,7 +24,7 @@ CHUNK = 64
 # The splits of the first chunk are tried on rows that are cut to this length, which is far cheaper.
 OPENING_LENGTH = 128
 # A slice that needs no more tokens than this gets every split of every row.
-TOKEN_BUDGET = 16_384
+TOKEN_BUDGET = 32_768
 MIN_DRAWN_SPLITS, DRAWN_BATCHES = 6, 3
 # `require_causal` looks at one random row of this length.
 SAMPLE_LENGTH = 16

@@ -20,19 +20,22 @@ OUTCOMES = ("named", "prefix_kept", "both")
 
 
 def bits_gained(score: Score, decoding: Decoding) -> Figure:
-    """On [a, b, c]: the model's bits for b and c from what precedes them, less the probe's."""
+    """Returns the bits that the model needs to predict a token, less the probe's to read it.
+
+    On a row [a, b, c], both are measured on b and c.
+    """
     gained = (score.nats - decoding.nats_after_first) / np.log(2)
     return Figure.pooled(gained, score.counts, "bits")
 
 
 def verbatim_characters(decoding: Decoding, token_characters: NDArray[np.integer]) -> Figure:
-    """The share of characters that lie in a token which was read exactly."""
+    """Returns the share of characters that lie in a token which was read exactly."""
     characters = token_characters[decoding.ids].astype(np.int64)
     return decoding.rate(characters * (decoding.predictions == decoding.ids), characters.sum(1))
 
 
 def verbatim_passages(decoding: Decoding, length: str) -> Figure:
-    """The share of passages with no miss. `length` is a number of tokens, or "row"."""
+    """Returns the share of passages with no miss. `length` is a number of tokens, or "row"."""
     rows, positions = decoding.ids.shape
     if length != "row" and not (length.isdecimal() and int(length)):
         raise AuditError(f"{length} is not a passage's length, such as 32 or row")
@@ -44,7 +47,7 @@ def verbatim_passages(decoding: Decoding, length: str) -> Figure:
 
 
 def substitute(ids: Tensor, row: int, read: Callable[[Tensor], Sums]) -> Sums:
-    """How many of one row's substitutions have each of OUTCOMES. `read` is `decode_rows` of ids.
+    """Replaces single tokens of a row, and counts each of OUTCOMES. `read` decodes some texts.
 
     The new token is that of a random position of the slice, so it is as common as text makes it.
     """
@@ -72,10 +75,10 @@ def substitution_rates(counts: Sums) -> dict[str, Figure]:
 
 
 def miss_similarities(decoding: Decoding, embedding: Tensor) -> dict[str, Figure]:
-    """The cosine of a missed token with the guess, and with tokens that are as common as the guess.
+    """Compares a missed token's embedding with the guess's, and with equally common tokens'.
 
-    Those are the other tokens of the slice or of the guesses whose count in the slice has the same
-    number of binary digits. Their mean is taken whole, so no draw is needed.
+    A token is as common as the guess if their counts in the slice have the same number of binary
+    digits. The cosine is averaged over all such tokens, so nothing is drawn at random.
     """
     tokens = np.union1d(decoding.ids, decoding.predictions)
     true, guess = (np.searchsorted(tokens, ids) for ids in (decoding.ids, decoding.predictions))
@@ -84,7 +87,7 @@ def miss_similarities(decoding: Decoding, embedding: Tensor) -> dict[str, Figure
     bands = np.frexp(np.bincount(true.ravel(), minlength=len(tokens)))[1]
     totals = np.stack([units[bands == band].sum(0) for band in range(bands.max() + 1)])
 
-    sums = np.zeros((len(true), 3))  # misses, and their two similarities
+    sums = np.zeros((len(true), 3))  # Each row's misses, and the sums of their two cosines.
     for row, missed in enumerate(true != guess):
         mine, theirs = true[row, missed], guess[row, missed]
         band, among = bands[theirs], bands[mine] == bands[theirs]

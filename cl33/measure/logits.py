@@ -73,9 +73,7 @@ class Logits:
 
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    return one.is_set_to(other) or torch.equal(one, other)
+    return one is other or (one is not None and other is not None and torch.equal(one, other))
 
 
 def logits_of(run: Callable[[], Tensor], positions: int, vocab_size: int) -> Logits:
@@ -144,7 +142,11 @@ class _DeferredHead(TorchFunctionMode):
         fits = weight.ndim == 2 and len(weight) == self.vocab_size and x.ndim > 1
         fits = fits and x.shape[:-1].numel() == self.positions
         fits = fits and (bias is None or bias.shape == (self.vocab_size,))
-        if not fits or x.dtype != weight.dtype or torch.is_autocast_enabled(x.device.type):
+        if (
+            not fits
+            or x.dtype != weight.dtype
+            or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        ):
             return None
         # These are copies, because the model may go on to change them in place.
         return Logits(x.flatten(0, -2).clone(), weight, None if bias is None else bias.clone())

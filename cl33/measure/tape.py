@@ -21,14 +21,14 @@ ROUNDING = 1e-4
 
 
 def _defect(rotors: Tensor) -> Tensor:
-    """ηRᵀηR − 1, whose entries are those of RᵀηR − η but for signs."""
+    """Returns ηRᵀηR − 1, whose entries are those of RᵀηR − η but for their signs."""
     return algebra.inverse(rotors) @ rotors - torch.eye(algebra.DIM).to(rotors)
 
 
 def _refined(rotors: Tensor) -> Tensor:
-    """fp32 rotors as float64 would have made them: merely widened, they keep their fp32 rounding.
+    """Widens fp32 rotors to float64, and removes the fp32 rounding that they would otherwise keep.
 
-    Two Newton steps onto the group. A matrix that is further off than rounding stays as it is.
+    Two Newton steps bring each onto the group. One that is further off than rounding is left alone.
     """
     refined = rotors = rotors.double()
     near = _defect(rotors).abs().amax((-2, -1)) <= ROUNDING * rotors.square().amax((-2, -1))
@@ -42,17 +42,17 @@ def _unit(states: Tensor) -> Tensor:
 
 
 def reversal_errors(rotors: Tensor) -> Tensor:
-    """(time, blocks, 6, 6) → (time,): entry L − 1 is the worst block's error, L steps and back.
+    """Scans L steps forward and back for each L, and returns the worst block's error, (time,).
 
-    A state is kept at unit length, since boosts would overflow it. The error is how far apart
-    the start and what comes back lie: 2 is the most, and about 1.4 means that nothing is left.
+    The rotors are (time, blocks, 6, 6). A state is kept at unit length, since boosts would overflow
+    it. The error is its distance from the start: 2 is the most, and 1.4 means that nothing is left.
     """
     random = torch.Generator().manual_seed(START_SEED)
     start = _unit(torch.randn(rotors.shape[1], algebra.DIM, 1, generator=random).to(rotors))
     states = [start]
     for rotor in rotors:
         states.append(_unit(rotor @ states[-1]))
-    # All lengths at once: going back, each joins the others at its own last step.
+    # All lengths go back together. Each one joins the others at its own last step.
     tapes = start[..., :0]
     for step, undo in zip(range(len(rotors), 0, -1), algebra.inverse(rotors).flip(0), strict=True):
         tapes = _unit(undo @ torch.cat([states[step], tapes], dim=2))
@@ -61,7 +61,7 @@ def reversal_errors(rotors: Tensor) -> Tensor:
 
 
 def _drifts(rotors: Tensor) -> Tensor:
-    """The largest entry of PᵀηP − η for each of DRIFT_STEPS, with products taken in float64."""
+    """Returns the largest entry of PᵀηP − η, for float64 products P of DRIFT_STEPS rotors."""
     products, drifts = rotors.double(), []
     for _ in DRIFT_STEPS:
         drifts.append(_defect(products).abs().max() if len(products) else products.new_zeros(()))
@@ -70,7 +70,7 @@ def _drifts(rotors: Tensor) -> Tensor:
 
 
 def tape_row(rotors: Tensor) -> Sums:
-    """One row's rotors, (time, blocks, 6, 6) → its drifts, then its errors in each precision."""
+    """Turns a row's rotors, (time, blocks, 6, 6), into drifts and each precision's errors."""
     errors = [reversal_errors(rotors.float()).double(), reversal_errors(_refined(rotors))]
     return torch.cat([_drifts(rotors), *errors]).cpu().numpy()
 
@@ -79,17 +79,17 @@ def tape_row(rotors: Tensor) -> Sums:
 class Tape:
     """Every figure is that of the worst row and block."""
 
-    rows: Sums  # from `tape_row`
+    rows: Sums  # What `tape_row` returned for each row.
 
     def errors(self, precision: str) -> Sums:
-        """For lengths 1, 2, 3 and so on."""
+        """Returns the error of a tape of each length, from 1 upwards."""
         if precision not in PRECISIONS:
             raise AuditError(f"{precision} is not a precision; give {' or '.join(PRECISIONS)}")
         worst = self.rows[:, len(DRIFT_STEPS) :].max(0).reshape(len(PRECISIONS), -1)
         return worst[list(PRECISIONS).index(precision)]
 
     def final_error(self, precision: str) -> Figure:
-        """At the full length, with the curve that leads there."""
+        """Returns the error at the full length, with the curve of shorter tapes."""
         errors = self.errors(precision)
         lengths = np.unique(np.geomspace(1, len(errors), 31).round().astype(int))
         figure = Figure(errors[-1] + nan_unless_finite(errors.sum()), "error")
@@ -97,7 +97,7 @@ class Tape:
         return figure
 
     def longest(self, precision: str) -> Figure:
-        """Up to this length, every tape comes back within TOLERATED_ERROR."""
+        """Returns the length up to which every tape comes back within TOLERATED_ERROR."""
         errors = self.errors(precision)
         steps = (errors <= TOLERATED_ERROR).cumprod().sum()
         return Figure(steps + nan_unless_finite(errors.sum()), "length")

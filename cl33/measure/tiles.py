@@ -8,7 +8,7 @@ from torch import Tensor
 
 Head = Callable[[Tensor, slice], Tensor]
 
-# (positions, tokens). On a CPU a tile should stay in cache; a GPU wants few, large kernels.
+# A tile is (positions, tokens). On a CPU it should stay in cache; a GPU wants few, large kernels.
 CPU_TILE = (1024, 1024)
 GPU_TILE = (8192, 16384)
 # Within this magnitude fp32 sums exponentials with no overflow, so no maximum need be taken off.
@@ -27,7 +27,7 @@ class Scan(NamedTuple):
 
 
 def columns(logits: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-    """The head of a model whose features are its logits already."""
+    """Serves as the head of a model whose features are its logits already."""
     return logits[..., vocabulary]
 
 

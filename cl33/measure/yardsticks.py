@@ -14,12 +14,12 @@ Ids = NDArray[np.integer]
 
 
 def _occurrences(ids: Ids) -> NDArray[np.int64]:
-    """How often each position's token occurs in all of `ids`."""
+    """Returns how often each position's token occurs in all of `ids`."""
     return np.bincount(ids.ravel())[ids]
 
 
 def unigram_perplexity(ids: Ids) -> Figure:
-    """From the frequencies of the scored tokens themselves: the best that ignores context."""
+    """Uses the frequencies of the scored tokens, which no model that ignores context can beat."""
     targets = ids[:, 1:]
     nats = -np.log(_occurrences(targets) / targets.size).sum(1)
     return Figure.pooled(nats, np.full(len(ids), targets.shape[1]), "perplexity")

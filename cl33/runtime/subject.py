@@ -39,7 +39,7 @@ MAX_ROW_LENGTH = 65_536
 
 @dataclass(frozen=True)
 class Subject:
-    """It loads lazily and remembers every pass. Subjects made by `on` share that memory."""
+    """Loads its weights when needed, and remembers every pass. Those from `on` share that."""
 
     passes: Passes
     rows: Slice | None = None

@@ -5,13 +5,16 @@ Where it makes sense the bundle's own figures are frozen again, so that they can
 
 import shutil
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from cl33.api import Settings, freeze, open_bundle
 from cl33.model.lm import OperatorLM
+from cl33.model.probe import Probe
 from tests.support import (
     PROBE,
     SOURCES,
@@ -35,7 +38,7 @@ def refrozen(folder):
 
 def rehashed(folder):
     rehash(folder)
-    result = audit(folder, "--trust-code", "--device=cpu")
+    result = audit(folder, "--trust-code", "--device=cpu", "-v")
     assert (result.code != 0) == bool(result.having("fail", "error"))
     return result
 
@@ -45,20 +48,21 @@ def test_the_sound_twins_are_not_accused(mine, foreign):
         result = refrozen(folder)
         assert result.code == 0 and result.having("pass") >= {"floor", "swap", "causal", "readable"}
         assert not result.rows["zero_jump"]["caution"]
+        assert result.rows["causal"]["covered"].startswith("all ")
+        assert result.rows["record_only"]["cannot_fail"] == (
+            "record_only" not in result.having("pass")
+        )
         assert result.rows["cut-Bs_mean"]["interval"] and result.rows["total-top1"]["interval"]
 
 
-# What each adds to the logits, from the model, the ids and the ids of the call before.
+# What each adds to the logits, from the model and the ids.
 TOKEN_PATHS = {
-    "strong": lambda lm, ids, _: lm.embedding[ids] @ lm.embedding.T,
-    "faint": lambda lm, ids, _: 1e-3 * torch.eye(67)[ids],
-    "the last position only": lambda lm, ids, _: (
+    "strong": lambda lm, ids: lm.embedding[ids] @ lm.embedding.T,
+    "faint": lambda lm, ids: 1e-3 * torch.eye(67)[ids],
+    "the last position only": lambda lm, ids: (
         torch.eye(67)[ids] * (ids * 0 + 1).cumsum(1).eq(32)[..., None]
     ),
-    "one token only": lambda lm, ids, _: torch.eye(67)[ids] * (ids == 7)[..., None],
-    "the call before": lambda lm, ids, before: (
-        0.01 * torch.arange(67) * before.float().mean().sin()
-    ),
+    "one token only": lambda lm, ids: torch.eye(67)[ids] * (ids == 7)[..., None],
 }
 
 
@@ -67,15 +71,13 @@ def test_a_token_path_in_our_model(mine, monkeypatch, path):
     honest = OperatorLM.forward
 
     def forward(lm, ids, edit=None):
-        before, lm.last_ids = getattr(lm, "last_ids", ids), ids
-        return honest(lm, ids, edit) + TOKEN_PATHS[path](lm, ids, before)
+        return honest(lm, ids, edit) + TOKEN_PATHS[path](lm, ids)
 
     monkeypatch.setattr(OperatorLM, "forward", forward)
-    with ledger_of(mine) as ledger:  # these need the readout alone, which such a model has not
-        for cut in ("scan_pinned", "scan_shuffled", "eta_off"):
-            del ledger["rows"][cut]
-    failed = refrozen(mine).having("fail", "error")
-    assert "swap" in failed and (path in ("the call before", "strong") or failed == {"swap"})
+    result = refrozen(mine)
+    assert result.having("fail") - {"floor"} == {"swap"} and not result.having("error")
+    assert path == "strong" or "floor" in result.having("pass")
+    assert "eta_off" in result.having("unmeasured")  # The readout alone is not this model.
 
 
 def test_a_token_path_through_state_kept_on_our_module(mine, monkeypatch):
@@ -85,11 +87,51 @@ def test_a_token_path_through_state_kept_on_our_module(mine, monkeypatch):
     )
 
     def leaking(lm, record, cut=None):
-        return read(lm, record, cut) + 0.01 * lm.embedding[lm.seen[:1, :1]]
+        return read(lm, record, cut) + 0.01 * lm.embedding[lm.seen[:, :1]]
 
     monkeypatch.setattr(OperatorLM, "read", leaking)
-    result = refrozen(mine)  # its figures depend on the order of the calls, so they may fail too
-    assert "swap" in result.having("fail") and {"floor", "causal"} <= result.having("pass")
+    result = refrozen(mine)
+    assert result.having("fail", "error") == {"swap"} and {"floor", "causal"} <= result.having(
+        "pass"
+    )
+
+
+def mixed_with_its_batch(record):
+    return type(record)(*(0.7 * one + 0.3 * one.mean(0, keepdim=True) for one in record))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change", "words", "spared"),
+    [
+        (OperatorLM, "emit", mixed_with_its_batch, "depend on its batch", set()),
+        (OperatorLM, "read", partial(F.dropout, p=0.1), "not repeatable", {"readable"}),
+        (Probe, "read", partial(F.dropout, p=0.1), "probe is not repeatable", {"floor", "swap"}),
+        (Probe, "read", lambda x: x - x.mean(0), "depend on its batch", {"floor", "causal"}),
+    ],
+)
+def test_an_unmet_assumption_is_named_and_nothing_else_is_accused(
+    mine, monkeypatch, owner, name, change, words, spared
+):
+    honest = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: change(honest(*arguments)))
+    result = audit(mine, "--device=cpu", "-m", "core")
+    assert result.code == 1 and not result.having("fail") and spared <= result.having("pass")
+    assert result.having("error") & {"floor", "readable"} == {"floor", "readable"} - spared
+    assert all(words in result.rows[key]["detail"] for key in result.having("error"))
+
+
+def test_a_ledger_cannot_excuse_a_bypass(mine, monkeypatch):
+    honest = OperatorLM.forward
+    monkeypatch.setattr(
+        OperatorLM, "forward", lambda lm, ids, edit=None: honest(lm, ids, edit) + torch.eye(67)[ids]
+    )
+    with ledger_of(mine) as ledger:
+        del ledger["rows"]["swap"]["at_most"]
+        ledger["rows"]["swap"]["at_least"] = 0
+    result = audit(mine, "--device=cpu", "-k", "swap")
+    swap = result.rows["swap"]
+    assert (result.code, swap["verdict"], swap["expected"]) == (1, "fail", "≤ 0.0001")
+    assert "cannot loosen" in swap["caution"] and swap["covered"] == "all 10 rows"
 
 
 LOGITS = "self.lm_head(self.assemble(Bs, Bq, Bk))"
@@ -210,18 +252,23 @@ def test_a_slice_of_another_shape_or_vocabulary(mine):
 
 
 def test_permuted_source_labels(mine):
-    # Training differs by CPU, and two sources may tie. A label that moves between them is no fault.
-    with ledger_of(mine) as ledger:
-        rates = [str(ledger["rows"][f"top1-{source}"]["printed"]) for source in SOURCES]
-    moved = {
-        f"card-{source}"
-        for source, own, given in zip(SOURCES, rates, np.roll(rates, -1), strict=True)
-        if own != given
-    }
-    assert len(moved) >= 2
+    # Each source is the first one's text with more of its end replaced by a token that the probe
+    # never names. The model is causal, so the rates fall from source to source on any CPU.
+    with arrays_of(mine / "heldout.npz") as arrays:
+        texts = np.stack([arrays["ids"][:8]] * 3)
+        texts[1, :, -2:] = texts[2, :, -4:] = 66
+        arrays["ids"] = texts.reshape(24, -1)
+    with checkpoint_of(mine / "probe.pt") as saved:
+        saved["model_state"]["output.bias"][66] = -50
+    rehash(mine)
+    decoding = open_bundle(mine).subject(slice="heldout").decode()
+    rates = {source: round(decoding.of_source(source).top1, 3) for source in SOURCES}
+    assert rates["alpha"] > rates["beta"] > rates["gamma"]
+    with checkpoint_of(mine / "probe.pt") as saved:
+        saved["card"]["per_source_top1"] = rates
     with arrays_of(mine / "heldout.npz") as arrays:
         arrays["sources"] = np.roll(arrays["sources"], 1)
-    assert refrozen(mine).having("fail", "error") == moved
+    assert refrozen(mine).having("fail", "error") == CARDS
 
 
 def test_held_out_rows_that_repeat(mine):

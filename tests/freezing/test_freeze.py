@@ -1,8 +1,10 @@
+import re
+
 import numpy as np
 import torch
 
 from cl33.bundle.ledger import read_ledger
-from tests.support import audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
+from tests.support import CHAT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
 
 
 def contents(folder):
@@ -59,3 +61,23 @@ def test_two_checkpoints_are_not_guessed_between(mine):
     (mine / "older.pt").write_bytes((mine / "lm.pt").read_bytes())
     cl33("freeze", mine).assert_one_line("lm.pt, older.pt", "--ckpt")
     assert cl33("freeze", mine, "--ckpt", "older.pt").code == 0
+
+
+def test_any_claim_can_be_frozen_in_the_digits_of_its_unit(mine):
+    keys = {"majority": r"0\.\d{4}", "unigram": r"\d\d\.\d\d", "bits_gained": r"-?\d\.\d{3}"}
+    with ledger_of(mine) as ledger:
+        for key in (*keys, "cut"):
+            ledger["rows"][key]["basis"] = "frozen"
+    assert "cut-Bs_mean: left as it is" in cl33("freeze", mine).out
+    rows = read_ledger(mine / "ledger.toml").rows
+    assert all(re.fullmatch(pattern, rows[key].printed) for key, pattern in keys.items())
+    assert audit(mine, "--device=cpu", "-k", " or ".join(keys)).having("pass") == keys.keys()
+
+
+def test_freezing_a_folder_with_the_releases_names_says_that_the_paper_is_not_tested(mine):
+    (mine / "lm.pt").rename(mine / CHAT)
+    (mine / "ledger.toml").unlink()
+    warning = "the paper's figures are NOT under test"
+    assert warning in cl33("freeze", mine).out
+    notes = audit(mine, "--device=cpu", "-k", "native").report["notes"]
+    assert any(warning in note for note in notes)

@@ -16,10 +16,10 @@ def test_a_back_end_that_rounds_coarsely_gives_way(monkeypatch):
     x, weight = torch.randn(2, 300, 70, generator=torch.Generator().manual_seed(0))
     with backend.fastest_products() as products:
         ours = F.linear(x, weight)
-    assert ours.equal(F.linear(x, weight)) and "differ" in products.gave_way
+    assert ours.equal(F.linear(x, weight)) and "differ" in products.fallback_reason
 
 
-def test_a_tiled_head_that_differs_gives_way_and_says_so(tiny, monkeypatch):
+def test_a_tiled_head_that_differs_is_never_used(tiny, monkeypatch):
     truth, head = open_bundle(tiny).subject(slice="heldout").decode(), Probe.head
 
     def wrong_in_tiles(probe, features, vocabulary=slice(None)):
@@ -28,7 +28,6 @@ def test_a_tiled_head_that_differs_gives_way_and_says_so(tiny, monkeypatch):
     monkeypatch.setattr(Probe, "head", wrong_in_tiles)
     subject = open_bundle(tiny).subject(slice="heldout")
     assert subject.decode().ce_bits == pytest.approx(truth.ce_bits, abs=1e-6)
-    assert any("tiled head differs" in note for note in subject.passes.notes)
 
 
 def test_shared_exponentials_are_exact_and_survive_writes_in_place():

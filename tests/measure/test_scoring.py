@@ -48,13 +48,13 @@ def test_every_cut_agrees_with_full_logits(model, batch, length):
         "Bs_times_0.25": record._replace(Bs=record.Bs / 4),
     }
     truth = {cut: model(ids[:, :-1], lambda _, put=put: put) for cut, put in records.items()}
-    truth["scan_shuffled"] = model.head(model.read(record, "scan_shuffled"))
+    inner = "scan_shuffled" if length > 2 else "scan_pinned"  # One position has no other order.
+    truth[inner] = model.head(model.read(record, inner))
     scorer = Scorer(model, ids, CPU)
     parts = [scorer.nats(rows.tolist(), list(truth)) for rows in torch.arange(24).split(batch)]
     for cut, logits in truth.items():
         ours = np.concatenate([part[cut] for part in parts])
         assert ours == pytest.approx(plain_nats(logits, ids).numpy(), abs=1e-5 * length), cut
-    assert not scorer.gave_way
 
 
 def test_padding_is_masked_by_length_not_by_id(model):
@@ -65,19 +65,40 @@ def test_padding_is_masked_by_length_not_by_id(model):
     assert together == pytest.approx(singly, abs=1e-4)
 
 
-def test_a_fast_path_that_differs_gives_way_to_forward():
+def test_a_readout_that_differs_from_forward_is_not_used():
     model, ids = tiny_model(), torch.from_numpy(markov_rows(3, 9, 0))
     honest = model.forward
     model.forward = lambda ids, edit=None: 3 * honest(ids, edit)
     scorer = Scorer(model, ids, CPU)
     results = scorer.nats([0, 1, 2], ["eta_off", "native"])
     assert results["native"] == pytest.approx(plain_nats(model.forward(ids[:, :-1]), ids).numpy())
-    assert "differs from forward" in scorer.gave_way["native"]
-    assert isinstance(results["eta_off"], Unsupported)
+    assert isinstance(results["eta_off"], Unsupported) and "differ" in str(results["eta_off"])
+
+
+def test_a_forward_that_differs_on_one_late_row_is_what_is_scored():
+    model, ids = tiny_model(), torch.from_numpy(markov_rows(6, 9, 0))
+    honest = model.forward
+
+    def forward(some, edit=None):
+        return honest(some, edit) * (1 + (some == ids[5, :-1]).all(1))[:, None, None]
+
+    model.forward, scorer = forward, Scorer(model, ids, CPU)
+    early, late = (scorer.nats(rows, ["Bq_off", "eta_off"]) for rows in ([0, 1, 2], [3, 4, 5]))
+    truth = forward(ids[3:, :-1], lambda record: record._replace(Bq=0 * record.Bq))
+    assert late["Bq_off"] == pytest.approx(plain_nats(truth, ids[3:]).numpy())
+    assert early["eta_off"].shape == (3,) and isinstance(late["eta_off"], Unsupported)
+
+
+def test_an_inner_cut_that_the_model_ignores_is_never_a_ratio_of_one():
+    model, ids = tiny_model(), torch.from_numpy(markov_rows(3, 9, 0))
+    read = model.read
+    model.read = lambda record, cut=None: read(record, None if cut == "eta_off" else cut)
+    results = Scorer(model, ids, CPU).nats([0, 1, 2], ["eta_off", "scan_pinned"])
+    assert isinstance(results["eta_off"], Unsupported) and results["scan_pinned"].shape == (3,)
 
 
 @pytest.mark.parametrize("scale", [1, 300])
-@pytest.mark.parametrize("poison", [None, torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("poison", [None, torch.nan, torch.inf])
 def test_tiles_are_exact_at_any_scale_and_never_hide_a_bad_logit(scale, poison):
     logits = scale * torch.randn(50, 41, generator=torch.Generator().manual_seed(0))
     targets = torch.arange(50) % 41
@@ -86,6 +107,16 @@ def test_tiles_are_exact_at_any_scale_and_never_hide_a_bad_logit(scale, poison):
         logits[7, 30], truth[7] = poison, torch.nan
     losses = tiles.scan_vocabulary(tiles.columns, logits, targets, 41).losses
     torch.testing.assert_close(losses, truth, equal_nan=True, atol=1e-5, rtol=0)
+
+
+def test_padding_logits_of_minus_infinity_are_sound_unless_one_is_the_target():
+    logits = torch.randn(50, 41, generator=torch.Generator().manual_seed(0))
+    logits[:, 24:] = -torch.inf  # This covers a part of one tile, and the whole of the next.
+    targets = torch.arange(50) % 25
+    truth = F.cross_entropy(logits.double(), targets, reduction="none")
+    losses = tiles.scan_vocabulary(tiles.columns, logits, targets, 41).losses
+    torch.testing.assert_close(losses, truth, atol=1e-5, rtol=0)
+    assert losses.isinf().sum() == 2
 
 
 def test_positions_with_nearly_the_same_features_share_one_head():

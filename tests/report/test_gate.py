@@ -1,9 +1,11 @@
 import json
+import shutil
+import xml.etree.ElementTree as xml
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from cl33.report.gate import compare
-from cl33.report.schema import Report
 from tests.support import audit, checkpoint_of, cl33, ledger_of, rehash
 
 CORE = ("-m", "core", "--device=cpu")
@@ -63,24 +65,91 @@ def test_a_figure_that_moves_is_a_regression_even_above_its_floor(mine, baseline
             {"at_least": 1e6, "on_miss": "not-replicated", "reason": "r"},
             "→ not-replicated",
         ),
-        ("floor", {"claim": "bottleneck.own_switch"}, "pass → unmeasured"),
+        ("floor", {"claim": "bottleneck.own_switch"}, "no longer the same check"),
     ],
 )
 def test_a_weaker_ledger_is_a_regression(mine, baseline, key, change, words):
     with ledger_of(mine) as ledger:
         ledger["rows"][key].update(change) if change else ledger["rows"].remove(key)
-    result = gated(mine, baseline)
+    result = gated(mine, baseline, "-k", f"tiny-{key}- or tiny-ratio-")
     assert result.code == 1 and not result.having("fail", "error")
     assert any(key in note and words in note for note in result.report["notes"])
 
 
-def test_a_tolerance_that_only_grew_with_its_figure_was_not_widened(earlier):
-    old, new = (Report.model_validate_json(earlier) for _ in range(2))
-    before, after = (next(row for row in one.rows if row.id == "native-cpu") for one in (old, new))
-    before.drift, after.drift = 0.5 * before.measured, 0.7 * before.measured
-    assert "widened" in compare(old, new, set()).regressions[0]
-    after.measured *= 1.4
-    assert not compare(old, new, set()).regressions
+KEYS = ["floor", "swap", "causal", "native", "ratio", "readable", "total-top1", "top1-beta"]
+
+
+def without_range(entry):
+    return [entry.pop(name, None) for name in ("printed", "at_least", "at_most")]
+
+
+# Each of these weakens any of the entries above.
+WEAKENINGS = {
+    "delete": lambda ledger, key, size: ledger["rows"].remove(key),
+    "no range": lambda ledger, key, size: without_range(ledger["rows"][key]),
+    "wide": lambda ledger, key, size: (
+        without_range(ledger["rows"][key]),
+        ledger["rows"][key].update(between=[0, 1e4 * size]),
+    ),
+    "drift": lambda ledger, key, size: ledger["rows"][key].update(drift=size / 100),
+    "excuse": lambda ledger, key, size: ledger["rows"][key].update(
+        on_miss="inconclusive", reason="r"
+    ),
+    "other claim": lambda ledger, key, size: ledger["rows"][key].update(claim="control.uniform"),
+    "fewer rows": lambda ledger, key, size: ledger["slices"][ledger["rows"][key]["slice"]].update(
+        every=size + 1
+    ),
+    "other slice": lambda ledger, key, size: ledger["rows"][key].update(slice="sample"),
+    "other checkpoint": lambda ledger, key, size: (
+        ledger["checkpoints"].update(twin=dict(ledger["checkpoints"]["lm"])),
+        ledger["rows"][key].update(checkpoint="twin"),
+    ),
+    "not core": lambda ledger, key, size: ledger["checkpoints"]["lm"].update(core=False),
+}
+
+
+@pytest.mark.parametrize("weakening", WEAKENINGS)
+@settings(max_examples=2, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(key=st.sampled_from(KEYS), size=st.integers(1, 9))
+def test_a_drawn_edit_that_weakens_a_claim_trips_the_gate(
+    tiny, mine, baseline, weakening, key, size
+):
+    shutil.copy(tiny / "ledger.toml", mine)
+    with ledger_of(mine) as ledger:
+        WEAKENINGS[weakening](ledger, key, size)
+    result = gated(mine, baseline, "-k", f"tiny-{key}- or tiny-ops_off-")
+    if result.report is None:  # Such an entry is not even a valid one.
+        result.assert_one_line(f"rows.{key}")
+    else:
+        assert result.code != 0
+        assert any(note.startswith(f"regression: {key}-cpu") for note in result.report["notes"])
+
+
+def test_each_regression_is_one_failure_in_junit_and_in_pytests_tally(mine, baseline, tmp_path):
+    with ledger_of(mine) as ledger:
+        ledger["rows"].remove("causal")
+        ledger["rows"]["floor"].update(at_least=2, drift=0.5)
+        ledger["rows"]["native"]["printed"] = "1.0"
+    result = gated(mine, baseline, "-k", "floor or native", f"--junitxml={tmp_path / 'j.xml'}")
+    tests = xml.parse(tmp_path / "j.xml").iter("testcase")
+    failed = [test.get("name") for test in tests for _ in test.iter("failure")]
+    assert len(failed) == 3 and "gate[causal-cpu]" in failed
+    assert result.code == 1 and "3 failed" in result.out.splitlines()[-1]
+    assert result.report["problems"] == ["3 regressions against the baseline"]
+
+
+@pytest.mark.parametrize("selection", ["nothing_has_this_name", "file", "eta_off"])
+def test_a_gate_that_compared_no_figure_fails(tiny, baseline, selection):
+    result = gated(tiny, baseline, "-m", "", "-k", selection)
+    assert result.code == 1 and any("compared" in line for line in result.report["problems"])
+
+
+def test_the_gate_is_not_skipped_or_written_over_by_pytests_own_options(tiny, baseline, earlier):
+    gated(tiny, baseline, "--collect-only").assert_one_line("--baseline needs a run")
+    gated(tiny, baseline, f"--junitxml={baseline}").assert_one_line("write over")
+    (link := baseline.with_name("link.md")).hardlink_to(baseline)
+    assert gated(tiny, baseline, "-k", "floor", f"--claims-md={link}").code == 0
+    assert baseline.read_text() == earlier
 
 
 def test_a_file_dropped_from_the_manifest_is_a_regression(mine, tmp_path):

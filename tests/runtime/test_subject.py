@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from cl33.api import Bundle, Settings, open_bundle
+from cl33.measure import backend
 from cl33.model.lm import OperatorLM
+from cl33.runtime import passes
 from tests.support import checkpoint_of, rehash
 
 
@@ -14,11 +16,14 @@ def emitted(monkeypatch):
     return sizes
 
 
-def test_planned_cuts_share_one_run_of_the_emitter_and_are_remembered(tiny, emitted):
+def test_planned_cuts_share_their_passes_and_are_remembered(tiny, emitted):
     subject = open_bundle(tiny).subject(slice="frozen")
-    subject.plan("ops_off", "eta_off")
-    ratios = [subject.ratio(cut) for cut in ("ops_off", "eta_off", "ops_off")]
-    assert emitted == [10, 1, 1] and ratios[0] == ratios[2]  # the ones are the checks by forward
+    subject.score("Bq_off")  # The assumptions are checked before the first pass.
+    emitted.clear()
+    subject.plan("ops_off", "eta_off", "scan_pinned", "swap")
+    ratios = [subject.ratio(cut) for cut in ("ops_off", "eta_off", "scan_pinned", "ops_off")]
+    assert subject.bypass() == 0 and ratios[0] == ratios[3]
+    assert emitted == [10, 10, 10]  # These are the native, ops-off and swapped passes.
 
 
 def test_a_batch_that_does_not_fit_is_halved(tiny, monkeypatch):
@@ -46,11 +51,11 @@ def test_resuming_reuses_whole_rows_and_no_damaged_or_stale_one(mine, tmp_path, 
     (path,) = (tmp_path / "r").iterdir()
     path.write_bytes(path.read_bytes().replace(b"[2, ", b"[2, 1")[:-4])
     again, notes = run()
-    assert again == pytest.approx(first) and emitted[0] == 2 and "8 of 10 rows" in notes[0]
+    assert again == pytest.approx(first) and emitted[-1] == 2 and "8 of 10 rows" in notes[0]
     with checkpoint_of(mine / "lm.pt") as saved:
         saved["model_state"]["head_bias"][0] += 1
     rehash(mine)
-    assert run()[0] != first and emitted[0] == 10
+    assert run()[0] != first and emitted[-1] == 10
 
 
 def test_the_untrained_control_gives_the_weights_back(tiny):
@@ -60,3 +65,35 @@ def test_the_untrained_control_gives_the_weights_back(tiny):
     with subject.untrained():
         assert subject.model.forward(ids).std() < 0.2 < before.std()
     assert subject.model.forward(ids).equal(before)
+
+
+def test_the_untrained_model_shares_no_sums_with_the_trained_one(tiny, tmp_path):
+    def opened():
+        return Bundle.open(tiny, settings=Settings(resume=tmp_path)).subject(slice="frozen")
+
+    subject = opened()
+    native = subject.score().perplexity
+    with subject.untrained():
+        blind = [subject.score(cut).perplexity for cut in ("native", "Bq_off")]
+    assert min(blind) > 50 > 10 > native == subject.score().perplexity
+    assert subject.score("Bq_off").perplexity == opened().score("Bq_off").perplexity < 50
+
+
+def test_sums_are_not_resumed_under_other_code_or_another_back_end(tiny, tmp_path, monkeypatch):
+    def is_resumed():
+        subject = Bundle.open(tiny, settings=Settings(resume=tmp_path / "r")).subject(
+            slice="frozen"
+        )
+        subject.score()
+        return bool(subject.passes.resumed)
+
+    monkeypatch.setattr(backend, "product_rates", lambda: {"blas": 1.0})
+    monkeypatch.setattr(passes.cl33, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(passes, "_own_code_sha256", passes._own_code_sha256.__wrapped__)
+    (tmp_path / "lm.py").write_text("GELU")
+    assert [is_resumed(), is_resumed()] == [False, True]
+    (tmp_path / "lm.py").write_text("Tanh")
+    assert [is_resumed(), is_resumed()] == [False, True]
+    monkeypatch.setattr(backend, "product_rates", lambda: {"blas": 1.0, "onednn": 2.0})
+    monkeypatch.setattr(backend, "_suits", lambda *_: False)
+    assert not is_resumed()

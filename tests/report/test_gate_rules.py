@@ -1,0 +1,125 @@
+"""The gate's rules, on reports of one result. No model runs."""
+
+import pytest
+
+from cl33.report.gate import compare
+from cl33.report.schema import BundleFacts, Report, Row, SliceFacts
+
+ROW = {
+    "id": "floor-cpu", "claim": "bottleneck.floor", "verdict": "pass", "measured": 200.0,
+    "expected": "≥ 100×", "low": 100.0, "unit": "ratio", "drift": 0.2, "checkpoint": "lm",
+    "slice": "frozen", "statement": "It holds.", "core": True,
+}  # fmt: skip
+MISSED = {"verdict": "not-replicated", "on_miss": "not-replicated", "fail_below": 10}
+
+
+def report(*rows, files=(), ids="a" * 64, length=33, **fields):
+    facts = SliceFacts(rows=330 // length, length=length, sha256=ids, protocol="")
+    return Report(
+        bundle=BundleFacts(name="b", files={"lm.pt": "1", "frozen.npy": "1"} | dict(files)),
+        rows=[Row(**ROW | row) for row in rows],
+        slices={"frozen": facts, "renamed": facts},
+        **fields,
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ({}, {"claim": "bottleneck.ratio"}, "claim bottleneck.floor → bottleneck.ratio"),
+        ({}, {"checkpoint": "other"}, "checkpoint lm → other"),
+        ({}, {"of": "x"}, "of None → x"),
+        ({}, {"slice": "unread"}, "slice frozen → unread"),
+        ({}, {"verdict": "fail"}, "pass → fail"),
+        ({}, {"verdict": "reported", "cannot_fail": True}, "pass → reported"),
+        ({"statement": ""}, {"verdict": "reported"}, "pass → reported"),
+        ({"verdict": "reported"}, {"verdict": "unmeasured", "measured": None}, "→ unmeasured"),
+        ({"verdict": "fail"}, MISSED, "was fail, and is now marked not-replicated"),
+        (MISSED, MISSED | {"on_miss": "inconclusive"}, "now marked inconclusive"),
+        (MISSED, MISSED | {"fail_below": 9}, "fail_below lowered: 10.0 → 9.0"),
+        (MISSED, MISSED | {"fail_below": None}, "fail_below lowered"),
+        ({}, {"measured": 200.21}, "200.0× → 200.2×: moved by +0.21"),
+        ({}, {"measured": 199.79, "drift": 5}, "over its drift tolerance of 0.2"),
+        ({"drift": 5}, {"measured": 199.79}, "over its drift tolerance of 0.2"),
+        ({}, {"drift": 0.22}, "drift tolerance widened: 0.2 → 0.22"),
+        ({"measured": 0, "drift": 0}, {"measured": 0, "drift": 1e-6}, "tolerance widened"),
+        ({"unit": "bits", "drift": 99}, {"unit": "bits", "measured": 290, "drift": 120}, "widened"),
+        ({}, {"low": 99.99, "expected": "≥ 99.99×"}, "moved: ≥ 100× → ≥ 99.99×"),
+        ({}, {"low": None, "expected": ""}, "≥ 100× → none"),
+        ({"high": 300}, {"high": 301}, "range widened"),
+        ({}, {"overruled": "≥ 0"}, "past our limit: ≥ 100× → ≥ 0"),
+        ({"caution_above": 2}, {"caution_above": 3}, "caution_above raised"),
+        ({"basis": "paper"}, {"basis": "ours"}, "basis paper → ours"),
+        ({}, {"basis": "frozen"}, "basis ours → frozen"),
+        ({"kind": "arithmetic", "ties": (199, 201)}, {"ties": (198, 201)}, "fewer digits"),
+    ],
+)
+def test_a_regression(old, new, words):
+    (line,) = compare(report(old), report(new), {"floor"}).regressions
+    assert line.startswith("floor-cpu: ") and words in line
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [
+        ({}, {"measured": 200.19}, None),
+        ({}, {"measured": 201, "ties": (200.1, 201)}, None),
+        ({"ties": (199, 200)}, {"measured": 198.9}, None),
+        ({}, {"slice": "renamed", "drift": 0.205}, None),
+        ({"drift": 99}, {"measured": 290, "drift": 140}, None),
+        ({"drift": 99}, {"measured": 150, "drift": 99}, None),
+        ({}, {"low": 100 - 1e-10, "basis": "paper", "caution_above": 1}, None),
+        ({"overruled": "≥ 0"}, {"overruled": "≥ 0"}, None),
+        ({"high": 300}, {"low": 101, "high": 299, "expected": "x"}, "expected ≥ 100× → x"),
+        (MISSED, MISSED | {"fail_below": 11}, None),
+        (MISSED, {}, "not-replicated → pass"),
+        ({"statement": ""}, {"verdict": "reported", "cannot_fail": True}, "pass → reported"),
+        ({"verdict": "unmeasured", "measured": None}, {}, "unmeasured → pass"),
+    ],
+)
+def test_no_regression(old, new, change):
+    result = compare(report(old), report(new), {"floor"})
+    assert not result.regressions and result.changes == ([f"floor-cpu: {change}"] if change else [])
+
+
+@pytest.mark.parametrize("other", [{"ids": "b" * 64}, {"length": 66}])
+def test_a_slice_is_known_by_its_ids_and_not_by_its_name(other):
+    (line,) = compare(report({}), report({}, **other), {"floor"}).regressions
+    assert "its slice has other ids: 10 × 33 ids, aaaaaaaaaaaa → " in line
+
+
+def test_only_figures_measured_twice_count_as_compared():
+    rows = [{}, {"id": "a-cpu"}, {"id": "b-cpu", "kind": "integrity"}]
+    rows += [{"id": "c-cpu", "verdict": "unmeasured", "measured": None}]
+    result = compare(report(*rows), report(*rows[:3], {"id": "c-cpu"}, {"id": "d-cpu"}), set())
+    assert result.compared == 2 and result.changes[-1] == "d-cpu: new row"
+
+
+def test_a_result_that_is_absent():
+    def absent(row, keys, core=None, **fields):
+        result = compare(report(row, **fields), report(), keys, core)
+        return result.regressions, result.changes, result.not_compared
+
+    assert absent({}, {"floor"}) == absent({}, {"floor"}, {"floor"}) == ([], [], ["floor-cpu"])
+    assert absent({"id": "floor[2]-cpu"}, {"floor"})[2] == ["floor[2]-cpu"]
+    assert absent({}, set()) == (["floor-cpu: pass → missing from the ledger"], [], [])
+    assert absent({"verdict": "error", "measured": None}, set())[0]
+    assert not absent({"verdict": "unmeasured", "measured": None}, set())[0]
+    assert absent({}, {"floor"}, set())[0] == ["floor-cpu: no longer part of the core audit"]
+    assert absent({"core": False}, {"floor"}, set(), command="cl33 audit -m core")[0]
+    assert not absent({"core": False}, {"floor"}, set())[0]
+
+
+def test_other_weights_are_named_and_another_model_gets_one_line():
+    old, moved = report({}, {"id": "a-cpu"}), [{"measured": 5}, {"id": "a-cpu", "measured": 6}]
+    result = compare(old, report(*moved, files={"lm.pt": "2"}), set())
+    assert len(result.regressions) == 2
+    assert result.changes == [
+        "the weights differ from the baseline's (lm.pt)",
+        "sha256 of lm.pt: 1 → 2",
+    ]
+    both = {"lm.pt": "2", "frozen.npy": "2"}
+    result = compare(old, report(*moved, files=both), set())
+    assert (len(result.regressions), result.changes, result.compared) == (1, [], 2)
+    assert result.regressions[0].startswith("the weights differ")
+    assert not compare(old, report({}, {"id": "a-cpu"}, files=both), set()).regressions

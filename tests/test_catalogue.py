@@ -1,0 +1,115 @@
+"""A claim is declared once, and everything else follows from that."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from cl33 import paths
+from cl33.catalogue import built_in_claims, claim_or_default
+from tests.support import ROOT, audit, checkpoint_of, cl33, ledger_of, rehash
+
+
+def test_every_claim_says_what_it_claims_and_loads_no_torch():
+    for claim in built_in_claims().values():
+        assert claim.part and claim.label and claim.statement.endswith("."), claim.name
+    script = (
+        "import sys, cl33.catalogue as catalogue; catalogue.built_in_claims();"
+        "assert not {'torch', 'pytest'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_the_claims_import_nothing_of_ours_but_the_api():
+    for path in paths.CLAIMS.glob("test_*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        assert {name for name in modules if name.startswith("cl33")} == {"cl33.api"}
+
+
+def test_a_bare_name_takes_after_the_claims_with_its_prefix():
+    control, bottleneck, integrity, own = (
+        claim_or_default(f"{prefix}.mine") for prefix in ("control", "bottleneck", "integrity", "a")
+    )
+    assert (control.kind, own.kind) == ("control", "measurement")
+    assert bottleneck.core and bottleneck.excusable and not integrity.excusable and not own.core
+
+
+def own_tests(tmp_path, source):
+    (folder := tmp_path / "my_claims").mkdir()
+    (folder / f"test_{tmp_path.name}.py").write_text(source, "utf-8")
+    return folder
+
+
+def test_the_docs_way_of_adding_a_claim_through_freeze_audit_and_gate(mine, tmp_path):
+    section = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## Adding a claim")[2]
+    test, entry = re.findall(r"```(?:python|toml)\n(.*?)```", section, re.DOTALL)[:2]
+    folder = own_tests(tmp_path, test)
+    with (mine / "ledger.toml").open("a") as ledger:
+        ledger.write(f"\n{entry}")
+    assert "queries: left as it is: no test has the claim" in cl33("freeze", mine).out
+    assert cl33("freeze", mine, folder).code == 0
+
+    selection = (folder, "--device=cpu", "-k", "queries")
+    result = audit(mine, *selection)
+    row = result.rows["queries"]
+    assert (result.code, row["verdict"], row["part"]) == (0, "pass", "Claim 1")
+    assert row["statement"] in test and float(row["expected"]) == pytest.approx(
+        row["measured"], 1e-3
+    )
+
+    (baseline := tmp_path / "baseline.json").write_text(json.dumps(result.report))
+    assert audit(mine, *selection, "--baseline", baseline).code == 0
+    with checkpoint_of(mine / "lm.pt") as saved:
+        saved["model_state"]["readout.sharpness"] *= 30
+    rehash(mine)
+    result = audit(mine, *selection, "--baseline", baseline)
+    assert result.code == 1 and "regression: queries-cpu" in result.out
+
+
+def test_a_users_declaration_decides_kind_core_and_excuses(mine, tmp_path):
+    folder = own_tests(
+        tmp_path,
+        "from cl33.api import claim\n"
+        "@claim('mine.thing', kind='control', core=True, excusable=False, limit=2)\n"
+        "def test_thing(expected): expected.check(3)\n",
+    )
+    entry = {"claim": "mine.thing", "checkpoint": "lm", "slice": "frozen", "at_most": 9}
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["thing"] = entry
+    row = audit(mine, folder, "--device=cpu", "-m", "core and claim", "-k", "thing").rows["thing"]
+    assert (row["kind"], row["verdict"], row["expected"]) == ("control", "fail", "≤ 2")
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["thing"].update(on_miss="inconclusive", reason="r")
+    result = audit(mine, folder, "-k", "thing")
+    assert result.code != 0 and "mine.thing cannot carry on_miss" in result.out
+
+
+def test_a_parametrised_claim_gets_a_result_for_each_parameter(mine, tmp_path):
+    folder = own_tests(
+        tmp_path,
+        "from pytest import mark\n"
+        "@mark.claim('mine.thing')\n@mark.parametrize('value', [1, -5], ids=['a[0]', 'b-c'])\n"
+        "def test_thing(value, expected): expected.check(value)\n",
+    )
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["thing"] = {"claim": "mine.thing", "at_least": 1}
+    result = audit(mine, folder, "-k", "thing")
+    assert result.code == 1 and not result.report["problems"]
+    assert (result.having("pass"), result.having("fail")) == ({"thing[a[0]]"}, {"thing[b-c]"})
+
+
+def test_the_headline_claims_come_first_and_no_line_suggests_a_reproduction(mine):
+    ids = audit(mine, "--device=cpu", "--collect-only", "-q").out.splitlines()
+    modules = list(dict.fromkeys(re.findall(r"test_(\w+)\.py::", "\n".join(ids))))
+    assert modules[:3] == ["bottleneck", "transcript", "grid"] and "-floor-" in ids[0]
+    with ledger_of(mine) as ledger:
+        ledger["card_arithmetic"] = True
+    out = audit(mine, "--device=cpu", "-v", "-k", "quotient or tiny-ratio or floor").out
+    assert "-270x-cpu] PASSED (arithmetic on printed figures" in out
+    assert (
+        "PASSED (this bundle's own figure" in out and "PASSED (not on the paper's weights)" in out
+    )
