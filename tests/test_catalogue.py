@@ -80,11 +80,11 @@ def test_a_users_declaration_decides_kind_core_and_excuses(mine, tmp_path):
     entry = {"claim": "mine.thing", "checkpoint": "lm", "slice": "frozen", "at_most": 9}
     with ledger_of(mine) as ledger:
         ledger["rows"]["thing"] = entry
-    row = audit(mine, folder, "--device=cpu", "-m", "core and claim", "-k", "thing").rows["thing"]
+    row = audit(mine, folder, "--device=cpu", "-m", "core and claim", "-k", "test_thing").rows["thing"]
     assert (row["kind"], row["verdict"], row["expected"]) == ("control", "fail", "≤ 2")
     with ledger_of(mine) as ledger:
         ledger["rows"]["thing"].update(on_miss="inconclusive", reason="r")
-    result = audit(mine, folder, "-k", "thing")
+    result = audit(mine, folder, "-k", "test_thing")
     assert result.code != 0 and "mine.thing cannot carry on_miss" in result.out
 
 
@@ -97,7 +97,7 @@ def test_a_parametrised_claim_gets_a_result_for_each_parameter(mine, tmp_path):
     )
     with ledger_of(mine) as ledger:
         ledger["rows"]["thing"] = {"claim": "mine.thing", "at_least": 1}
-    result = audit(mine, folder, "-k", "thing")
+    result = audit(mine, folder, "-k", "test_thing")
     assert result.code == 1 and not result.report["problems"]
     assert (result.having("pass"), result.having("fail")) == ({"thing[a[0]]"}, {"thing[b-c]"})
 
