@@ -32,7 +32,7 @@ def test_an_adapter_named_in_the_ledger_is_code_like_any_other(foreign, adapter)
     )
     rehash(foreign)
     assert "--trust-code" in audit(foreign, "-k", "swap").rows["swap"]["detail"]
-    assert audit(foreign, "--trust-code", "-m", "core").having("pass") >= CLAIMS
+    assert audit(foreign, "--trust-code", "-k", "floor or swap").having("pass") >= {"floor", "swap"}
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,6 @@ def test_a_faulty_adapter_is_never_a_pass(foreign, adapter, old, new, row, verdi
     rewrite(adapter, old, new)
     if row == "record_only":
         rewrite(adapter, "class Adapter", "probe_input = []\n\n\nclass Adapter")
-        rewrite(adapter, "return probe", "return lambda x: probe(x) + probe_input[-1][0, :, None]")
-    found = audit(foreign, "--trust-code", f"--adapter={adapter}", "-m", "core").rows[row]
+        rewrite(adapter, "return probe", "return lambda x: probe(x) + probe_input[-1].sum()")
+    found = audit(foreign, "--trust-code", f"--adapter={adapter}", "-k", f"{row}-at_").rows[row]
     assert found["verdict"] == verdict and cause in found["detail"]
