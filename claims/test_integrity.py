@@ -55,7 +55,7 @@ def test_checkpoint_has_its_step_and_size(subject: Subject, expected: Expected) 
     "weights that are not finite",
     kind="integrity",
     excusable=False,
-    limit=0,
+    limit={"": 0},  # In this form a ledger may make it a caution, though it cannot raise it.
 )
 def test_no_weight_is_nan_or_infinite(subject: Subject, expected: Expected) -> None:
     """Every weight of the model and of its probe is a finite number."""

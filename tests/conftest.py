@@ -1,3 +1,4 @@
+import gc
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,12 @@ settings.load_profile("quick")
 def one_thread():
     """The tests' tensors are so small that a second thread only waits."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_garbage_collection():
+    """Unloading a model collects garbage, which need not walk through the libraries each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,8 @@ from cl33.report.schema import Row
 from cl33.runtime.bundle import Bundle
 
 Outcome = tuple[Case, Row | BaseException]
+# The last of these would collect garbage for most of a second.
+_UNUSED_PLUGINS = ("cacheprovider", "faulthandler", "unraisableexception")
 
 
 class _Embedded:
@@ -67,7 +69,7 @@ def run_cases(bundle: Bundle, cases: list[Case], folders: Sequence[Path] = ()) -
     words = ["-c", str(paths.PYTEST_INI), "--import-mode=importlib", "--assert=plain"]
     words += ["--capture=no", "--continue-on-collection-errors", "--rootdir", str(paths.CLAIMS)]
     # A user's conftest.py may name the plugin, which would open a bundle of its own.
-    words += [f"-pno:{name}" for name in (plugin.__name__, "cacheprovider", "faulthandler")]
+    words += [f"-pno:{name}" for name in (plugin.__name__, *_UNUSED_PLUGINS)]
     words += [] if folders else ["--disable-plugin-autoload", "--noconftest"]
     with redirect_stdout(io.StringIO()):
         code = pytest.main([*words, str(paths.CLAIMS), *map(str, folders)], [embedded])

@@ -203,12 +203,22 @@ def test_a_probe_from_another_checkpoint(mine, tmp_path):
     assert refrozen(mine).having("fail", "error") == {"readable", *CARDS}
 
 
+def without_scripts(folder):
+    """A script that used a broken switch would disagree with us, and so stop the binding."""
+    for name in ("repro_bottleneck.py", "repro_reverse_readout.py"):
+        (folder / name).unlink()
+    with checkpoint_of(folder / PROBE) as saved:
+        saved["activation"] = "gelu"
+
+
 def test_a_foreign_ops_off_switch_that_does_nothing(foreign):
+    without_scripts(foreign)
     rewrite(foreign / "model_v2.py", "torch.zeros_like(Bs)", "Bs")
     assert refrozen(foreign).having("fail", "error") == {"own_switch"}
 
 
 def test_a_foreign_ops_off_switch_that_does_more(foreign):
+    without_scripts(foreign)
     rewrite(
         foreign / "model_v2.py",
         "        loss = None",
