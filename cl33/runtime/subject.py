@@ -32,6 +32,7 @@ from cl33.record import Record
 from cl33.runtime.passes import DECODING, Passes
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes
 from cl33.runtime.weights import Weights
+from cl33.witness.replayed_probe import ReplayedProbe
 
 T = TypeVar("T")
 MAX_ROW_LENGTH = 65_536
@@ -229,8 +230,8 @@ class Subject:
         figure = self.passes.fitting(
             self.slice, lambda size: structure.probe_side_channel(probe, *self._first_pair(size))
         )
-        if isinstance(probe.decoder, Probe):
-            figure.cannot_fail = "the probe's weights run in our own class, which keeps no state"
+        if isinstance(probe.decoder, Probe | ReplayedProbe):
+            figure.cannot_fail = "we run the probe ourselves, on the record alone and with no state"
         return figure
 
     def switch_gap(self) -> Figure:
