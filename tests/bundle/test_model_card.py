@@ -2,6 +2,7 @@
 
 import pytest
 
+from cl33.bundle.ledger import published_ledger
 from cl33.bundle.model_card import absent_figures, named_file
 from tests.support import audit, ledger_of, rehash
 
@@ -90,3 +91,12 @@ def test_a_card_that_contradicts_its_ledger_fails(mine):
     assert result.code == 1 and "README.md does not state 270× (rows.ratio)" in result.out
     result, row = audit_card(mine, "The ratio is **270×**.")
     assert (result.code, row["verdict"], row["caution"]) == (0, "pass", "")
+
+
+def test_under_the_published_ledger_a_missing_figure_is_a_caution(mine):
+    cited = [entry.printed for entry in published_ledger().rows.values() if entry.cited_file]
+    card = "\n\n".join(cited)
+    result, row = audit_card(mine, card.replace("270×", "999×"), "--ledger=published")
+    assert (result.code, row["verdict"]) == (0, "reported") and len(cited) > 50
+    assert "caution: figures-in-README.md-cpu: README.md does not state 270×" in result.out
+    assert row["caution"].count("(rows.") == cited.count("270×")
