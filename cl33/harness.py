@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from cl33.errors import AuditError, Unsupported
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import use_true_fp32
 from cl33.measure.figure import Figure, Sums
+from cl33.measure.generation import generate
 from cl33.measure.tiles import columns, scan_vocabulary
 from cl33.model.plain import PlainLM
 from cl33.runtime.subject import Subject
@@ -198,7 +199,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 start = end - len(pairs[index][1])
                 targets, scored = ids[place, start + 1 : end + 1], logits[place, start:end]
                 losses = scan_vocabulary(columns, scored, targets, self.model.vocab_size).losses
-                if not losses.isfinite().all():
+                if losses.isnan().any():
                     raise AuditError(f"{self.name}: its logits are not finite")
                 results[index] = -float(losses.sum()), bool((scored.argmax(1) == targets).all())
         return results
@@ -235,11 +236,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def _greedy(self, prompt: torch.Tensor, count: int, stops: list[str]) -> list[int]:
         tokens: list[int] = []
-        for _ in range(count):
-            logits = self.model.forward(torch.cat([prompt, prompt.new_tensor(tokens)])[None])[0, -1]
-            if not logits.isfinite().all():
-                raise AuditError(f"{self.name}: its logits are not finite")
-            tokens.append(int(logits.argmax()))
+        for token in islice(generate(self.model, prompt.tolist(), self._device), max(count, 0)):
+            tokens.append(token)
             if any(stop in self.tokenizer.decode(tokens) for stop in stops):
                 break
         return tokens

@@ -1,5 +1,6 @@
 """docs/own-model.md, as it stands, from an installed wheel outside the checkout."""
 
+import json
 import os
 import re
 import shlex
@@ -94,13 +95,15 @@ def test_the_walk_through(tokenizer, installed):
     ledger = work / "my-model" / "ledger.toml"
     for key in ("floor", "readable"):
         rewrite(ledger, f"[rows.{key}]\n", f"[rows.{key}]\n{mark}")
-    assert "not-replicated: floor-cpu" in succeeds(first_audit)
+    assert "Claim 1" in succeeds(first_audit)
+    stored = json.loads((work / "baseline.json").read_text("utf-8"))
+    assert {row["id"]: row["verdict"] for row in stored["rows"]}["floor-cpu"] == "not-replicated"
     assert "0 regressions" in succeeds(gate)
 
     (work / "my_claims").mkdir()
     (work / "my_claims" / "test_queries.py").write_text(claim)
     ledger.write_text(ledger.read_text("utf-8") + entry, "utf-8")
-    assert re.search(r"mine.queries_matter .* pass", succeeds(f"{with_own_claim} -k queries"))
+    assert re.search(r"mine.queries_matter .* pass", succeeds(f"{with_own_claim} -v -k queries"))
     (work / "api.py").write_text(api)
     assert succeeds("python api.py").startswith("[]\n")
-    assert "Bundle reference" in succeeds("cl33 audit -k 'file or frozen-rows'")
+    assert "bundle reference" in succeeds("cl33 audit -k 'file or frozen-rows'")

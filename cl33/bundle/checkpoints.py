@@ -46,9 +46,11 @@ class Checkpoint:
         return sum({tensor.data_ptr(): tensor.numel() for tensor in floats}.values())
 
     def not_finite(self) -> list[str]:
-        """Names the tensors that hold a NaN or an infinity, apart from causal attention masks."""
+        """Names the tensors that hold a NaN or an infinity, apart from masks of −∞."""
 
         def is_mask(tensor: Tensor) -> bool:
+            if tensor.squeeze().ndim == 1:  # A head's bias may rule out padding tokens with −∞.
+                return bool(tensor.max().isfinite())
             length = tensor.shape[-1] if tensor.ndim >= 2 else 0
             if length < 2 or tensor.shape[-2] != length:
                 return False

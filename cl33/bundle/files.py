@@ -1,5 +1,6 @@
 """Reads the files that people type, and writes files either whole or not at all."""
 
+import io
 import os
 import re
 import shutil
@@ -43,9 +44,11 @@ class Section(BaseModel):
 def read_text(path: Path, limit: int | None = None) -> str:
     """Reads UTF-8, with or without a byte order mark. Every line ending becomes a line feed."""
     try:
-        if limit is not None and path.stat().st_size > limit:
+        with path.open("rb") as file:  # A pipe has no size to ask for beforehand.
+            data = file.read(-1 if limit is None else limit + 1)
+        if limit is not None and len(data) > limit:
             raise AuditError(f"{path}: larger than the limit of {limit:,} bytes")
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"not UTF-8 text at line {line:,} (UTF-16 or a Windows code page, perhaps)"
@@ -67,6 +70,8 @@ def validate(schema: type[Schema], data: Any, origin: object) -> Schema:
         cause = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             cause = "unknown key"
+        elif isinstance(typed := problem["input"], str) and cause.startswith("Input should be"):
+            cause += f", not the text {typed[:40]!r}"
         raise AuditError(": ".join(filter(None, (str(origin), where, cause)))) from error
 
 

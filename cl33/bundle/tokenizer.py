@@ -114,11 +114,3 @@ def spell(token: int, tokenizer: Tokenizer | None = None) -> str:
     if tokenizer is None or tokenizer.id_to_token(token) is None:
         return f"<{token}>"
     return str(tokenizer.decode([token], skip_special_tokens=False))
-
-
-def count_bytes(ids: list[int], tokenizer: Tokenizer | None = None) -> int:
-    import numpy as np
-
-    from cl33.bundle.byte_counts import bytes_spelt
-
-    return int(bytes_spelt(np.array([ids], np.int32), tokenizer or load_tokenizer())[0])

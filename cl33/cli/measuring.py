@@ -104,6 +104,7 @@ def bottleneck(
     resume: Resume = None,
 ) -> None:
     """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
+    from cl33.measure.scoring import SWAP
     from cl33.record import INNER_CUTS
     from cl33.runtime.subject import Subject
 
@@ -111,7 +112,7 @@ def bottleneck(
     subject = Subject.open(File.loose(ckpt), None, device, chosen)
     subject.require_causal()
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
-    subject.plan("ops_off", *(INNER_CUTS if grid else ()))
+    subject.plan("ops_off", SWAP, *(INNER_CUTS if grid else ()))
     native, off = subject.score(), subject.score("ops_off").perplexity
     ratio, bypass = off / native.perplexity, subject.bypass()
     lines = [
@@ -119,7 +120,7 @@ def bottleneck(
         f"native perplexity   {native.perplexity:,.3f}",
         f"ops-off perplexity  {off:,.3f}",
         f"ratio               {ratio:,.3f}×",
-        f"swap test           {bypass:.2g} (largest logit change)",
+        f"swap test           {bypass:.2g} (largest logit change, on {bypass.covered})",
     ]
     ratios: dict[str, float | None] = dict.fromkeys(INNER_CUTS if grid else ())
     for cut in ratios:

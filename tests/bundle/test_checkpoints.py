@@ -36,7 +36,9 @@ def test_loading_is_strict(mine, change):
     with checkpoint_of(mine / "lm.pt") as saved:
         change(saved["model_state"])
     rehash(mine)
-    with pytest.raises(AuditError, match="does not load strictly"):
+    with pytest.raises(
+        AuditError, match=r"lm\.pt: .*(does not load strictly|does not fit its tensors)"
+    ):
         open_bundle(mine).subject(slice="frozen").score()
 
 
@@ -44,6 +46,9 @@ def test_a_causal_mask_is_not_a_broken_weight_and_tied_weights_count_once():
     weight, mask = torch.ones(3, 3), torch.full((3, 3), -torch.inf).triu(1)
     checkpoint = Checkpoint("c", {"a": weight, "b": weight, "mask": mask, "bad": mask.T + 0}, {})
     assert checkpoint.not_finite() == ["bad"] and checkpoint.parameters == 27
+    ends = {"padding": -torch.inf, "nan": torch.nan, "huge": torch.inf}
+    biases = {name: torch.tensor([1.0, end]) for name, end in ends.items()}
+    assert Checkpoint("c", biases, {}).not_finite() == ["nan", "huge"]
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,8 @@ def test_a_deep_key_is_refused_before_parsing_and_dots_in_text_are_not():
             parse_toml(deep, Note, "f")
     with pytest.raises(AuditError, match="exponent"):
         parse_toml(f"text = [1e{'9' * 30}]", Note, "f")
+    with pytest.raises(AuditError, match="list, not the text '1'"):
+        parse_toml('text = "1"', Note, "f")
     strings = f'"\\"{dots}", \'{dots}\', """\n{dots}"""", \'\'\'\n{dots}\'\'\''
     found = parse_toml(f"text = [{strings}, {'1.5, ' * 50}] # {dots}", Note, "f")
     assert found.text[:5] == [f'"{dots}', dots, f'{dots}"', dots, 1.5]
