@@ -80,7 +80,9 @@ def test_a_users_declaration_decides_kind_core_and_excuses(mine, tmp_path):
     entry = {"claim": "mine.thing", "checkpoint": "lm", "slice": "frozen", "at_most": 9}
     with ledger_of(mine) as ledger:
         ledger["rows"]["thing"] = entry
-    row = audit(mine, folder, "--device=cpu", "-m", "core and claim", "-k", "test_thing").rows["thing"]
+    row = audit(mine, folder, "--device=cpu", "-m", "core and claim", "-k", "test_thing").rows[
+        "thing"
+    ]
     assert (row["kind"], row["verdict"], row["expected"]) == ("control", "fail", "≤ 2")
     with ledger_of(mine) as ledger:
         ledger["rows"]["thing"].update(on_miss="inconclusive", reason="r")

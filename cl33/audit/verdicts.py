@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cl33.audit.cases import Case
 from cl33.catalogue import MANIFEST_CLAIM, claim_named
@@ -68,8 +68,8 @@ class Expected:
 def judge(case: Case, figure: Figure, note: str = "") -> Row:
     entry, value = case.entry, float(figure)
     low, high = _accepted(case, figure)
-    common = {"low": _finite(low), "high": _finite(high), "unit": figure.unit}
-    common |= {"covered": figure.covered}
+    common: dict[str, Any] = {"low": _finite(low), "high": _finite(high)}
+    common |= {"unit": figure.unit, "covered": figure.covered}
     if not all(map(math.isfinite, (value, *figure.span))):
         # No mark excuses this, and with no range there is nothing for it to fail against.
         failed = case.bounds and not entry.on_miss

@@ -88,7 +88,7 @@ def _building(module: nn.Module | None) -> tuple[list[str], str]:
     """Returns the imports, and the lines that build the model from its config."""
     if module is None:
         return [], "    lm = None  # TODO: import the model's class, and build it from config."
-    kinds = [type(module)]
+    kinds: list[type] = [type(module)]
     arguments = "**config"
     first = next(iter(inspect.signature(type(module)).parameters), "")
     settings = vars(module).get(first)

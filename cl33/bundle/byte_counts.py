@@ -29,7 +29,7 @@ def bytes_between(
     for edge in edges:
         offset += len(text[position : tokens.positions[edge]].encode())
         position = max(position, tokens.positions[edge])
-        following = [tokenizer.id_to_token(token) for token in tokens.ids[edge : edge + 3]]
+        following = [tokenizer.id_to_token(one) or "" for one in tokens.ids[edge : edge + 3]]
         rest = _continuing_bytes(following, byte_level)
         width = len(text[position : position + 1].encode())
         offsets.append(offset + (width - rest if 0 < rest < width else 0))
@@ -74,7 +74,7 @@ def whole_characters(ids: list[int], tokenizer: Tokenizer) -> str:
     one of them is out of place.
     """
     if not _is_byte_level(tokenizer):
-        spellings = [tokenizer.id_to_token(token) for token in ids]
+        spellings = [tokenizer.id_to_token(token) or "" for token in ids]
         first = _continuing_bytes(spellings[:3], byte_level=False)
         last = _continuing_bytes(spellings[:-4:-1], byte_level=False) + 1
         tail = [_FALLBACK_BYTE.fullmatch(spelling) for spelling in spellings[-last:]]

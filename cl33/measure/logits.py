@@ -134,7 +134,7 @@ class _DeferredHead(TorchFunctionMode):
 
     def _head_in(self, func: Any, args: Any) -> Logits | None:
         if func is F.linear:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif getattr(func, "__name__", "") in _PRODUCTS and args[1].ndim == 2:
             x, weight, bias = args[0], args[1].T, None
         else:

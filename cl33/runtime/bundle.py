@@ -113,7 +113,7 @@ class Bundle:
 
     def overlap(self, rows: Slice) -> str:
         """Returns a caution if a slice shares long runs of tokens within itself or with another."""
-        others = {}
+        others: dict[str, Slice] = {}
         for name, entry in self.ledger.slices.items():
             if entry.file and not rows.name.startswith(entry.file):
                 with suppress(AuditError):  # A damaged slice has a result of its own.

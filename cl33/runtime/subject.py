@@ -178,8 +178,8 @@ class Subject:
 
     def bits_per_byte(self) -> Figure:
         """Divides the loss by the UTF-8 bytes of the scored text, if the tokenizer is known."""
-        nats = self.score().nats
-        return Figure.pooled(nats / np.log(2), scored_bytes(self.passes, self.slice), "bits")
+        nats, sizes = self.score().nats, scored_bytes(self.passes, self.slice)
+        return Figure.pooled(nats / np.log(2), sizes.astype(np.float64), "bits")
 
     def unseen_by_probe(self) -> NDArray[np.bool_]:
         """Marks the positions, (rows, time), whose token the probe was never trained on."""
@@ -206,7 +206,7 @@ class Subject:
 
         def measure(size: int) -> Figure:
             ids, exhaustive = self.ids[:, :-1], self.weights.settings.exhaustive
-            trials = causality.plan_trials(*ids.shape, size, seed, exhaustive)
+            trials = causality.plan_trials(len(ids), ids.shape[1], size, seed, exhaustive)
             total = sum(len(trial.passes) for trial in trials)
             with self.passes.progress(self.slice, "causality", total, "pass") as progress:
                 return causality.future_leak(self.model, ids, self.device, trials, progress.update)

@@ -126,7 +126,7 @@ def follow(
                 torch.random.fork_rng(devices=[]),
                 *managers,
             ):
-                stack.enter_context(manager)
+                stack.enter_context(manager)  # type: ignore[arg-type]
             # What a script leaves to chance differs between our two runs of it, and so is noticed.
             torch.default_generator.manual_seed(1 if on_load else 0)
             try:

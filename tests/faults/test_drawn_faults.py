@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from cl33.api import open_bundle
@@ -63,7 +63,7 @@ class Fault:
             seen = 10 * ids.roll(self.ahead, 0)
         else:
             return stream
-        return stream + (0.01 * self.size * self.where(ids) * seen)[..., None]
+        return stream + (0.01 * self.size * self.where(ids) * seen[..., None])[..., None]
 
 
 FAULTS = st.builds(
@@ -111,7 +111,7 @@ def planted(request, tmp_path_factory):
         yield bundle
 
 
-@settings(max_examples=16)
+@settings(max_examples=16, phases=[Phase.explicit, Phase.generate])
 @example(fault=Fault("none"))
 @example(fault=Fault("bypass", "cell", row=7, position=29, size=0.02))
 @example(fault=Fault("leak", "cell", row=6, position=11, size=0.3))

@@ -66,7 +66,8 @@ def _in_memory(search: Search, node: Node) -> bool:
 
 def _exits(search: Search, sources: set[Node], closed: set[Node]) -> list[Node]:
     """Returns the first whole nodes on all paths from the sources that avoid `closed`."""
-    exits, reached = [], set()
+    exits: list[Node] = []
+    reached: set[Node] = set()
     for node in search.trace.nodes:
         is_next = node in sources or not reached.isdisjoint(node.parents)
         if is_next and node in search.live and node not in closed:
