@@ -151,5 +151,5 @@ def claim_or_default(name: str) -> Claim:
     family = [one for one in built_in_claims().values() if one.name.startswith(prefix)]
     if not family:
         return Claim(name)
-    excusable = any(one.excusable for one in family)
-    return Claim(name, kind=family[0].kind, core=family[0].core, excusable=excusable)
+    kind = family[0].kind
+    return Claim(name, kind=kind, core=family[0].core, excusable=kind != "integrity")

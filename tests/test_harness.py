@@ -114,7 +114,8 @@ PROMPTS = [
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_it_follows_the_harnesss_own_class_on_each_family_of_tokenizer(family, tmp_path):
-    folder = families.save(tmp_path, families.llama(), family)
+    size = families.tokenizer_of(family).get_vocab_size()  # Each id that it writes has a spelling.
+    folder = families.save(tmp_path, families.llama(vocab_size=size), family)
     ours = harness.HarnessModel(Subject.open(folder))
     # Its cache of logits confuses two requests that part the same tokens at different places.
     theirs = HFLM(folder, device="cpu", dtype="float32", logits_cache=False)

@@ -106,4 +106,4 @@ def test_the_walk_through(tokenizer, installed):
     assert re.search(r"mine.queries_matter .* pass", succeeds(f"{with_own_claim} -v -k queries"))
     (work / "api.py").write_text(api)
     assert succeeds("python api.py").startswith("[]\n")
-    assert "bundle reference" in succeeds("cl33 audit -k 'file or frozen-rows'")
+    assert "our own small model" in succeeds("cl33 audit -k 'file or frozen-rows'")

@@ -115,12 +115,13 @@ def test_a_dead_worker_gives_an_error_row(mine, tmp_path):
 def test_after_a_kill_the_run_carries_on_and_says_which_rows_it_reused(tiny, tmp_path):
     options = ("-m", "core", "--batch-rows=3")
     resume = f"--resume={tmp_path / 'sums'}"
-    killed, kept = watched(tmp_path, f"--bundle={tiny}", *options, resume, DIE_AFTER="3")
-    assert killed.returncode == -9 and len(kept) == 9
+    killed, kept = watched(tmp_path, f"--bundle={tiny}", *options, resume, DIE_AFTER="4")
+    assert killed.returncode == -9 and len(kept) == 12
     whole, resumed = audit(tiny, *options), audit(tiny, *options, resume)
     assert resumed.code == 0 and not whole.report["resumed"]
     assert_same_audit(resumed.report, whole.report)
-    assert sorted(resumed.report["resumed"].values()) == [[0, 1, 2], [0, 1, 2, 3, 4, 5]]
+    # Native, ops-off and the swap test had finished one batch, and one of them a second.
+    assert sorted(resumed.report["resumed"].values()) == [[0, 1, 2], [0, 1, 2], [*range(6)]]
     assert "6 of 10 rows come from --resume" in resumed.out
 
 

@@ -116,7 +116,8 @@ class FoundBinding:
                 *found,
             ]
             return
-        raise problems[0]
+        # Taking the ops-off pass for the native one leaves a stream idle, which says the least.
+        raise min(problems, key=lambda problem: str(problem).startswith("ambiguous"))
 
     def _match_ops_off(self, runner: Runner, truth: Truth, off: list[int]) -> list[str]:
         """Takes the first choice of streams whose zeroed Bs gives the script's ops-off losses."""

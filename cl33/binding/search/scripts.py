@@ -71,7 +71,7 @@ def _imitate(
             with code.active():
                 candidates = scored_calls(steps, ids, recorder.table)
             for call in candidates[:4]:
-                runner = Runner(module, code, call, recorder.table.to(device))
+                runner = Runner(module, code, call.__call__, recorder.table.to(device))
                 if (gap := truth.gap(runner.logits, [condition], device)) <= AGREEMENT:
                     return Imitation(runner, condition, calls, run.loads)
                 causes.append(
