@@ -60,7 +60,10 @@ class _Embedded:
         elif case and call.when == "call" and all(case != done for done, _ in self.outcomes[-1:]):
             silent = AuditError(f"{case.entry.claim}: the test never called expected.check")
             self.outcomes.append((case, checked or silent))
-        return (yield)
+        report = yield
+        if error and call.when == "setup":
+            report.outcome = "failed"  # A test whose fixture failed must not be called.
+        return report
 
 
 def run_cases(bundle: Bundle, cases: list[Case], folders: Sequence[Path] = ()) -> list[Outcome]:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from cl33.bundle.ledger import read_ledger
+from cl33.model.lm import OperatorLM
 from tests.support import CHAT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
 
 
@@ -81,3 +82,14 @@ def test_freezing_a_folder_with_the_releases_names_says_that_the_paper_is_not_te
     assert warning in cl33("freeze", mine).out
     notes = audit(mine, "--device=cpu", "-k", "native").report["notes"]
     assert any(warning in note for note in notes)
+
+
+def test_a_model_that_mixes_its_rows_is_left_unfrozen_with_the_reason(mine, monkeypatch):
+    emit = OperatorLM.emit
+
+    def mixing(lm, ids):
+        record = emit(lm, ids)
+        return record._replace(Bs=record.Bs + record.Bs.mean(0))
+
+    monkeypatch.setattr(OperatorLM, "emit", mixing)
+    assert re.search("total-top1: left as it is: .* depend on its batch", cl33("freeze", mine).out)
