@@ -14,7 +14,8 @@ from cl33.bundle.release import REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import Difference, Tree
-from cl33.catalogue import CLAIM_1, CLAIM_2, CUT_NAMED_BY_ENTRY, GRID, Claim, claim
+from cl33.catalogue import ABLATION, CLAIM_1, CLAIM_2, CUT_NAMED_BY_ENTRY, GRID, Claim, claim
+from cl33.cuts import cut
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure
 from cl33.runtime.bundle import Bundle
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from cl33.train import probe_refit
 
 __all__ = [
+    "ABLATION",
     "CLAIM_1",
     "CLAIM_2",
     "CUT_NAMED_BY_ENTRY",
@@ -49,6 +51,7 @@ __all__ = [
     "Unsupported",
     "Witness",
     "claim",
+    "cut",
     "experiments",
     "freeze",
     "harness",

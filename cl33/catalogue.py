@@ -20,6 +20,8 @@ MEASURING: tuple[Kind, ...] = ("measurement", "control", "experiment")
 
 # The parts of the paper that its release lets us test. They run first, in this order.
 CLAIM_1, CLAIM_2, GRID = HEADLINE_PARTS = ("Claim 1", "Claim 2", "§3.2")
+# The part for a table of cuts from any paper.
+ABLATION = "Ablation"
 
 # In `cuts`, this stands for the cut that a ledger entry names in its `of`.
 CUT_NAMED_BY_ENTRY = "of"

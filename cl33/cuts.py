@@ -1,12 +1,18 @@
-"""The named ways of damaging a model. To add a cut, add a line to `CUTS`."""
+"""The named ways of damaging a model. To add a built-in cut, add a line to `CUTS`."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from itertools import count
+from typing import Any, Literal, TypeVar
 
 from cl33.errors import AuditError
 
 NATIVE, OPS_OFF = "native", "ops_off"
+
+Function = Callable[[Any], Any]  # From a record to a record.
+Registered = TypeVar("Registered", bound=Function)
 
 
 @dataclass(frozen=True)
@@ -18,8 +24,10 @@ class Cut:
     streams: tuple[str, ...] = ()
     # "scale" multiplies by `factor`, "mean" gives the mean over the slice, and "other" gives the
     # stream of a far row. "inner" leaves the record alone and asks the readout for this cut.
-    edit: Literal["none", "zero", "scale", "mean", "other", "inner"] = "none"
+    edit: Literal["none", "zero", "scale", "mean", "other", "inner", "function"] = "none"
     factor: float = 1.0
+    function: Function | None = None
+    module: str = ""  # If it is given, "zero" and "mean" replace this module's output.
 
 
 CUTS = {
@@ -44,16 +52,67 @@ CUTS = {
 }
 INNER_CUTS = tuple(name for name, cut in CUTS.items() if cut.edit == "inner")
 SCALED = re.compile(r"Bs_times_(\d+(?:\.\d+)?)")
+OF_A_MODULE = re.compile(r"(zero|mean):(\S+)")
+
+# Users' cuts. Each definition has a name of its own, "name#number", under which its results are
+# remembered, so a function that is defined again never gets the old one's figures.
+_USERS: dict[str, Cut] = {}
+_NUMBERS = count(1)
+UNNAMED = "your function"
+
+
+def cut(name: str) -> Callable[[Registered], Registered]:
+    """Registers a function from record to record, so that its name can stand in a ledger."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+        raise AuditError(f'a cut needs a name of letters, digits and _, as in @cut("mine"): {name}')
+    if name == "swap" or (find_cut(name) and name not in _USERS):
+        raise AuditError(f"{name} is a built-in cut; give yours another name")
+
+    def register(function: Registered) -> Registered:
+        _USERS[name] = _define(name, function)
+        return function
+
+    return register
+
+
+def _define(name: str, function: Function) -> Cut:
+    defined = Cut(f"{name}#{next(_NUMBERS)}", name, edit="function", function=function)
+    return _USERS.setdefault(defined.name, defined)
+
+
+def public_name(name: str) -> str:
+    """Drops the number of a definition."""
+    return re.sub(r"#\d+", "", name)
+
+
+@contextmanager
+def named(cut: str | Function) -> Iterator[str]:
+    """Yields a cut's name. A bare function is a new cut each time, as what it reads may change."""
+    if isinstance(cut, str):
+        yield cut_named(cut).name
+        return
+    name = _define(UNNAMED, cut).name
+    try:
+        yield name
+    finally:
+        del _USERS[name]
 
 
 def find_cut(name: str) -> Cut | None:
-    """Returns a cut of the table, or `Bs_times_` with any factor."""
+    """Returns a cut of the table, `Bs_times_` with any factor, a module's cut, or a user's."""
     if scaled := SCALED.fullmatch(name):
         return Cut(name, f"Bs times {scaled[1]}", ("Bs",), "scale", float(scaled[1]))
-    return CUTS.get(name)
+    if part := OF_A_MODULE.fullmatch(name):
+        if part[1] == "zero":
+            return Cut(name, f"{part[2]} zeroed", edit="zero", module=part[2])
+        return Cut(name, f"{part[2]} at its mean", edit="mean", module=part[2])
+    return CUTS.get(name) or _USERS.get(name)
 
 
 def cut_named(name: str) -> Cut:
-    if cut := find_cut(name):
-        return cut
-    raise AuditError(f"there is no cut named {name}; there are {', '.join(CUTS)}")
+    if found := find_cut(name):
+        return found
+    raise AuditError(
+        f"there is no cut named {name}; there are {', '.join(CUTS)}, zero:MODULE and mean:MODULE."
+        " For one of your own, add the file that registers it to the command"
+    )

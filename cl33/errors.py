@@ -17,6 +17,10 @@ class Unsupported(AuditError):
     """This model or this run cannot do an optional thing, such as an inner cut."""
 
 
+class NoRecord(Unsupported):
+    """The model is a plain one, so nothing that is claimed of a record applies to it."""
+
+
 class UnmetAssumption(AuditError):
     """The model's output is not a function of one row's ids, so no figure of it can be judged."""
 

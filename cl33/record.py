@@ -21,6 +21,16 @@ class Record(NamedTuple):
         return torch.cat([stream.flatten(2) for stream in self], dim=-1).half().float()
 
 
+class RecordedText(NamedTuple):
+    """The record of one text. Each stream is (tokens, blocks, 15), on the CPU."""
+
+    Bs: Tensor
+    Bq: Tensor
+    Bk: Tensor
+    tokens: list[str]
+    ids: list[int]
+
+
 Edit = Callable[[Record], Record]
 
 SHUFFLE_SEED = 0

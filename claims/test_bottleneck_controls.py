@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cl33.api import Expected, Slice, Subject
 
 PLAIN_TRANSFORMER = "distilbert/distilgpt2"
+LAST_STATE = {"zeroed": "zero:transformer.ln_f", "averaged": "mean:transformer.ln_f"}
 
 
 @claim(
@@ -70,6 +71,7 @@ def test_a_model_without_operators_with_its_last_state_damaged(
 ) -> None:
     """A plain transformer with its last hidden state damaged shows what any model would lose."""
     plain = hub_subject(PLAIN_TRANSFORMER, str(subject.device)).on(subject.slice)
-    if subject.slice.ids.max() >= plain.model.vocab_size:
+    vocabularies = [one.get_vocab() for one in (subject.tokenizer, plain.tokenizer) if one]
+    if vocabularies[0] != vocabularies[-1] or subject.slice.ids.max() >= plain.model.vocab_size:
         raise Unsupported(f"the slice has ids that {PLAIN_TRANSFORMER} does not")
-    expected.check(plain.ratio(expected.choose({"zeroed": "ops_off", "averaged": "Bs_mean"})))
+    expected.check(plain.ratio(expected.choose(LAST_STATE)))

@@ -65,6 +65,19 @@ def test_no_weight_is_nan_or_infinite(subject: Subject, expected: Expected) -> N
     expected.check(len(broken), ", ".join(broken[:3]))
 
 
+@claim(
+    "integrity.causal",
+    PART,
+    "later tokens leak back",
+    kind="integrity",
+    excusable=False,
+    limit=1e-4,
+)
+def test_the_model_is_causal(subject: Subject, expected: Expected) -> None:
+    """No position sees a later token, without which a perplexity means nothing."""
+    expected.check(subject.future_leak(), "changing later tokens changes earlier outputs")
+
+
 @claim("integrity.probe", PART, "probe", kind="integrity", excusable=False)
 def test_probe_fits_the_record(subject: Subject, expected: Expected) -> None:
     """The probe has the stated shape, and takes as many inputs as the record has."""

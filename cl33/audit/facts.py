@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from cl33 import __version__
 from cl33.audit.state import State
-from cl33.report.schema import Passage, SliceFacts
+from cl33.report.schema import Passage, SliceFacts, Training
 
 LIBRARIES = ("torch", "numpy", "scipy", "transformers", "datasets", "huggingface_hub", "pytest")
 
@@ -17,6 +17,7 @@ LIBRARIES = ("torch", "numpy", "scipy", "transformers", "datasets", "huggingface
 class Facts(BaseModel):
     files: dict[str, str] = {}
     bindings: dict[str, list[str]] = {}
+    training: dict[str, Training] = {}
     slices: dict[str, SliceFacts] = {}
     notes: dict[str, None] = {}
     resumed: dict[str, list[int]] = {}
@@ -27,7 +28,7 @@ class Facts(BaseModel):
 
     def absorb(self, other: "Facts") -> None:
         """Workers report in any order, so nothing here may depend on it."""
-        for name in ("files", "slices", "notes", "resumed", "witness", "protocol", "environment"):
+        for name in Facts.model_fields.keys() - {"bindings", "passage"}:
             getattr(self, name).update(getattr(other, name))
         for name, evidence in other.bindings.items():
             self.bindings[name] = max(evidence, self.bindings.get(name, []), key=len)
@@ -48,6 +49,7 @@ def gather_facts(state: State) -> Facts:
     return Facts(
         files={name: done.files[name] for name in fresh},
         bindings=done.bindings,
+        training={name: Training(**found) for name, found in done.training.items()},
         slices=slices,
         notes=dict.fromkeys(done.notes),
         resumed=done.resumed,

@@ -76,11 +76,16 @@ def subject(pytestconfig: pytest.Config, bundle: Bundle, claim_case: Case) -> "S
 def decoding(pytestconfig: pytest.Config, subject: "Subject") -> "Decoding":
     """The probe's reading of the entry's slice. The start of its first row goes into the report."""
     found = subject.decode()
-    pytestconfig.stash[STATE].passage = Passage(
+    pytestconfig.stash[STATE].passage = passage = Passage(
         source=next(iter(subject.slice.source_names), subject.slice.name),
         ids=found.ids[0, :PASSAGE_TOKENS].tolist(),
         predictions=found.predictions[0, :PASSAGE_TOKENS].tolist(),
     )
+    if (tokenizer := subject.tokenizer) is not None:  # Otherwise a page spells it with GPT-2's.
+        from cl33.bundle.tokenizer import spell_in_text
+
+        tokens = sorted({*passage.ids, *passage.predictions})
+        passage.spellings = {token: spell_in_text(token, tokenizer) for token in tokens}
     return found
 
 

@@ -51,7 +51,7 @@ def _lines(bundle: Bundle, cases: list[Case]) -> list[str]:
             checks = check_up(bundle.subject(name, device=device), decodes, cuts)
         except AuditError as error:
             checks = [Check(MODEL, error)]
-        lines = check_lines(entry.file, checks) + lines
+        lines = check_lines(entry.file or name, checks) + lines
     for name in dict.fromkeys(filter(None, (case.entry.slice for case in cases))):
         if (check := attempted("anything on it", partial(bundle.slice, name))).problem:
             lines += check_lines(f"the slice {name}", [check])

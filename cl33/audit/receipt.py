@@ -24,17 +24,20 @@ def make_report(
     problems: list[str],
     left_out: list[str],
 ) -> Report:
-    coverage = bundle.ledger.coverage or published_ledger().coverage
+    coverage = bundle.ledger.coverage or (
+        published_ledger().coverage if bundle.has_operators else {}
+    )
     report = Report(
         bundle=_bundle_facts(bundle, rows, facts.files),
         rows=rows,
         coverage=[CoverageEntry(id=key, **entry.model_dump()) for key, entry in coverage.items()],
-        training_controls=recorded_controls(),
+        training_controls=recorded_controls() if bundle.has_operators else None,
         resumed=dict(sorted(facts.resumed.items())),
         problems=problems,
         notes=sorted(facts.notes) + bundle.limitations(),
         left_out=left_out,
         bindings=dict(sorted(facts.bindings.items())),
+        training=dict(sorted(facts.training.items())),
         slices=dict(sorted(facts.slices.items())),
         protocol=facts.protocol,
         passage=facts.passage,
@@ -62,6 +65,7 @@ def _bundle_facts(bundle: Bundle, rows: list[Row], found: dict[str, str]) -> Bun
         files=dict(sorted(found.items())),
         unchecked=sorted(tree.hashes.keys() - found.keys()),
         differences_from_pins=differences,
+        has_operators=bundle.has_operators,
     )
 
 

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from cl33.audit.cases import Case
 from cl33.catalogue import MANIFEST_CLAIM, claim_named
-from cl33.errors import AuditError, IntegrityError, ManifestMismatch, Unsupported
+from cl33.errors import AuditError, IntegrityError, ManifestMismatch, NoRecord, Unsupported
 from cl33.measure.figure import MIN_ROWS, Figure
+from cl33.report.by_row import stored_sums
 from cl33.report.drift import drift_tolerance
 from cl33.report.notation import figure_text
 from cl33.report.schema import Row, Verdict
@@ -97,6 +98,7 @@ def judge(case: Case, figure: Figure, note: str = "") -> Row:
         ties=tuple(map(_tidy, figure.span)) if figure.span[0] < figure.span[1] else None,
         curve=figure.curve and [(length, _tidy(value, 3)) for length, value in figure.curve],
         drift=_tidy(drift_tolerance(value, figure.unit, entry.drift), 3),
+        by_row=stored_sums(figure.statistic),
         detail=detail,
         cannot_fail=bool(cannot_fail),
         caution=_caution(case, figure, interval),
@@ -108,7 +110,8 @@ def unjudged(case: Case, error: AuditError) -> Row:
     """Returns the result of a test that raised before it had a figure."""
     claim = case.claim
     verdict: Verdict = "error"
-    if isinstance(error, Unsupported) and claim.optional and claim.excusable:
+    is_optional = isinstance(error, Unsupported) and claim.optional and claim.excusable
+    if is_optional or isinstance(error, NoRecord):
         verdict = "unmeasured"
     elif isinstance(error, ManifestMismatch):
         verdict = "fail" if claim.name == MANIFEST_CLAIM else "error"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cl33.binding.adapter import AdapterBinding
-from cl33.binding.own import OwnBinding
+from cl33.binding.own import OwnBinding, has_our_tensors
 from cl33.binding.search import ADAPTER_HELP
 from cl33.binding.search.binder import FoundBinding
 from cl33.binding.search.switch import Switch
@@ -47,6 +47,8 @@ def bind(file: File, checkpoint: Checkpoint, device: torch.device, settings: Set
     if settings.adapter:
         return AdapterBinding(code, settings.adapter, checkpoint, device)
     if not code.sources and not code.withheld:
+        if has_our_tensors(checkpoint):  # With code beside it, it might be a changed copy of ours.
+            return OwnBinding(checkpoint, device)
         raise AuditError(
             f"{file.name}: not a checkpoint of cl33's own model, and no Python file is listed"
             f" beside it; add the model's code, or {ADAPTER_HELP}"

@@ -6,19 +6,44 @@ can ask for an enormous model.
 
 import re
 from collections.abc import Callable, Collection
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from cl33.binding.native import NativeBinding
-from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, load_strictly, without_initialising
+from cl33.bundle.checkpoints import (
+    ARCHITECTURE,
+    NO_CONFIG,
+    Checkpoint,
+    load_strictly,
+    without_initialising,
+)
 from cl33.bundle.files import validate
-from cl33.errors import IntegrityError
+from cl33.errors import AuditError, IntegrityError
 from cl33.model.config import LMConfig, ProbeConfig
 from cl33.model.probe import ACTIVATIONS, Probe
 
 Module = TypeVar("Module", bound=nn.Module)
+# A checkpoint from another trainer is known as one of our model by these tensors.
+OUR_TENSORS = {"emitter.backbone.embed_tokens.weight", "readout.start", "readout.sharpness"}
+
+
+def has_our_tensors(checkpoint: Checkpoint) -> bool:
+    return checkpoint.without_wrapper().state.keys() >= OUR_TENSORS
+
+
+def _model_settings(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out a trainer's own settings. A near miss of one of ours stays, and is refused."""
+    fields = LMConfig.model_fields
+    if not settings.keys() & fields:
+        raise AuditError(f"{checkpoint.name}: {NO_CONFIG}")
+    if ARCHITECTURE in checkpoint.config and checkpoint.config == checkpoint.metadata.get("config"):
+        return settings
+    return {
+        key: one for key, one in settings.items() if get_close_matches(str(key), fields, 1, 0.85)
+    }
 
 
 def _stored_config(
@@ -26,7 +51,7 @@ def _stored_config(
 ) -> tuple[str, dict[str, Any]]:
     """Returns the name of the stored class, which must be one of `classes`, and its settings."""
     config = checkpoint.config
-    if (found := str(config.pop(ARCHITECTURE))) not in classes:
+    if (found := str(config.pop(ARCHITECTURE, "OperatorLM"))) not in classes:
         raise IntegrityError(f"{checkpoint.name}: holds a {found} where a {role} belongs")
     return found, config
 
@@ -49,10 +74,12 @@ def _checked_skeleton(build: Callable[[], Module], checkpoint: Checkpoint) -> Mo
             skeleton = build()
     except (RuntimeError, TypeError, ValueError, OverflowError) as error:
         raise _misfit(checkpoint, "it asks for sizes that no tensor can have") from error
-    for key, tensor in skeleton.state_dict().items():
-        if key not in checkpoint.state:
+    wanted = skeleton.state_dict(keep_vars=True)
+    present = {id(tensor) for key, tensor in wanted.items() if key in checkpoint.state}
+    for key, tensor in wanted.items():
+        if id(tensor) not in present:
             raise _misfit(checkpoint, f"{key} is missing")
-        if (stored := checkpoint.state[key].shape) != tensor.shape:
+        if (stored := checkpoint.state.get(key, tensor).shape) != tensor.shape:
             raise _misfit(checkpoint, f"{key} should be {[*tensor.shape]}, and is {[*stored]}")
     return skeleton
 
@@ -72,11 +99,17 @@ class OwnBinding(NativeBinding):
         from cl33.model import designs  # It imports transformers, which takes seconds.
 
         name, settings = _stored_config(checkpoint, designs.STORED_DESIGNS, "language model")
-        design, config = designs.STORED_DESIGNS[name], validate(LMConfig, settings, checkpoint.name)
+        config = validate(LMConfig, _model_settings(checkpoint, settings), checkpoint.name)
+        design, source = (
+            designs.STORED_DESIGNS[name],
+            "config" if ARCHITECTURE in checkpoint.config else "tensors",
+        )
+        if has_our_tensors(checkpoint):
+            checkpoint = checkpoint.without_wrapper()
         _require_layers(checkpoint, config.layers + (design == "plain"))
         _checked_skeleton(lambda: designs.build(design, config), checkpoint)
         # The skeleton cannot be used, as a checkpoint does not store the rotary frequencies.
         with without_initialising():
             model = designs.build(design, config)
         load_strictly(model, checkpoint)
-        super().__init__(model, device, f"cl33's own {name}, as the checkpoint's config says")
+        super().__init__(model, device, f"cl33's own {name}, by the checkpoint's {source}")

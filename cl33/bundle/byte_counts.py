@@ -67,6 +67,27 @@ def bytes_spelt(rows: NDArray[np.int32], tokenizer: Tokenizer) -> NDArray[np.int
     return np.array([count(row.tolist()) for row in rows], np.int64)
 
 
+def characters_spelt(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Counts the characters that start in each token. A special token has none."""
+    added, byte_level = tokenizer.get_added_tokens_decoder(), _is_byte_level(tokenizer)
+
+    def count(token: int) -> int:
+        spelling = tokenizer.id_to_token(token) or ""
+        if token in added or not spelling:
+            return 0 if not spelling or added[token].special else len(spelling)
+        if byte_level:
+            return len(_CONTINUING.sub("", spelling))
+        if _FALLBACK_BYTE.fullmatch(spelling):
+            return 1 - _continuing_bytes([spelling], byte_level)
+        return (
+            len(tokenizer.decoder.decode(["x", spelling])) - 1
+            if tokenizer.decoder
+            else len(spelling)
+        )
+
+    return list(map(count, tokens))
+
+
 def whole_characters(ids: list[int], tokenizer: Tokenizer) -> str:
     """Decodes ids, without a character that is cut at either end.
 

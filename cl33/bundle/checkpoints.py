@@ -1,10 +1,11 @@
-"""Checkpoint files. Each has a state dict, a `config`, a `step`, and maybe stored scores."""
+"""Checkpoint files, in our layout or a common trainer's: a state dict, a config and a step."""
 
+import json
 import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +14,66 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cl33.bundle import safe_format
 from cl33.bundle.damage import cut_off_cause, incompleteness
-from cl33.bundle.files import replacing
+from cl33.bundle.files import MAX_TOML_BYTES, read_text, replacing
+from cl33.bundle.tree import CONFIG_FILE, File
 from cl33.errors import AuditError, IntegrityError, first_line
 
 # This key of a config marks the checkpoint as one of our own classes.
 ARCHITECTURE = "cl33_architecture"
+NO_CONFIG = f"it holds no config; save the model's settings as {CONFIG_FILE} beside it"
+# Trainers keep settings under these keys, and a later one wins. Lightning uses hyper_parameters.
+# nanoGPT has the trainer's settings in config, and the model's in model_args.
+CONFIG_KEYS = ("hyper_parameters", "cfg", "config", "model_args")
+STEP_KEYS = ("step", "iter_num", "global_step")
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str
     state: dict[str, Tensor]
-    metadata: dict[str, Any]  # everything in the file but the state dict
+    metadata: dict[str, Any]  # Everything in the file but the state dict.
+    config_beside: dict[str, Any] = field(default_factory=dict)
 
     @property
     def config(self) -> dict[str, Any]:
-        found = self.metadata.get("config", self.metadata.get("cfg", {}))
-        return dict(found) if isinstance(found, Mapping) else {}
+        found: dict[str, Any] = {}
+        # Lightning saves a config that is an argument of the module one level further down.
+        for holder in (self.metadata.get("hyper_parameters"), self.metadata):
+            for key in CONFIG_KEYS if isinstance(holder, Mapping) else ():
+                if isinstance(section := holder.get(key), Mapping):  # type: ignore[union-attr]
+                    found |= section
+        return found | self.config_beside
+
+    @property
+    def known_step(self) -> int | None:
+        steps = (
+            holder.get(key) for holder in (self.metadata, self.config_beside) for key in STEP_KEYS
+        )
+        return next((step for step in steps if isinstance(step, int)), None)
 
     @property
     def step(self) -> int:
-        step = self.metadata.get("step")
-        if not isinstance(step, int):
+        if (step := self.known_step) is None:
             raise IntegrityError(f"{self.name}: holds no whole-numbered step")
         return step
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The step and, if `cl33 train` made the file, its design, seed and recipe."""
+        kinds = {"design": str, "seed": int, "recipe_sha256": str}
+        stored = self.metadata.get("training")
+        pairs = stored.items() if isinstance(stored, Mapping) else ()
+        return {"step": self.known_step} | {k: v for k, v in pairs if type(v) is kinds.get(k)}
+
+    def without_wrapper(self) -> "Checkpoint":
+        """Drops a first part that all keys share, such as the "model." of a Lightning module."""
+        heads = {key.partition(".")[0] for key in self.state}
+        if len(heads) > 1 or not all("." in key for key in self.state):
+            return self
+        state = {key.partition(".")[2]: tensor for key, tensor in self.state.items()}
+        return replace(self, state=state).without_wrapper()
 
     @property
     def parameters(self) -> int:
@@ -64,10 +100,28 @@ class Checkpoint:
         ]
 
 
+def read_model(file: File) -> Checkpoint:
+    """Reads a model's checkpoint, and the config.json beside it, if the file is not complete."""
+    checkpoint = read_checkpoint(file.verified(), file.name)
+    beside = file.sibling(CONFIG_FILE)
+    if beside.name not in file.tree.hashes or checkpoint.metadata.get("config"):
+        return checkpoint
+    try:
+        config = json.loads(read_text(beside.verified(), MAX_TOML_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"{beside.name}: not valid JSON: {first_line(error)}") from error
+    if not isinstance(config, dict):
+        raise AuditError(f"{beside.name}: must hold one JSON object of settings")
+    return replace(checkpoint, config_beside=config)
+
+
 def read_checkpoint(path: Path, name: str) -> Checkpoint:
     """Loads with `weights_only`. A file that this refuses is never tried again without it."""
     if cause := incompleteness(path):
         raise IntegrityError(f"{name}: {cause}")
+    if name.endswith(safe_format.SUFFIX):
+        state, metadata = safe_format.read(path, name)
+        return Checkpoint(name, _unwrapped(state), metadata)
     try:
         mapped = zipfile.is_zipfile(path)
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
@@ -128,6 +182,10 @@ def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
         else tensor
         for key, tensor in checkpoint.state.items()
     }
+    # A safetensors file stores a tied tensor under only one of its names.
+    wanted = module.state_dict(keep_vars=True)
+    stored = {id(tensor): state[key] for key, tensor in wanted.items() if key in state}
+    state = {key: stored[id(one)] for key, one in wanted.items() if id(one) in stored} | state
     try:
         module.load_state_dict(state, strict=True, assign=True)
     except RuntimeError as error:
@@ -143,11 +201,11 @@ def save_checkpoint(
     """Saves in float16, which halves a bundle. Every figure is measured on the stored weights."""
     state = module.state_dict(keep_vars=True)
     halves = {id(value): value.detach().cpu().half() for value in state.values()}
-    contents = {
-        "model_state": {key: halves[id(value)] for key, value in state.items()},  # Ties stay tied.
-        "config": {ARCHITECTURE: type(module).__name__, **config.model_dump()},
-        "step": step,
-        **extras,
-    }
+    stored = {key: halves[id(value)] for key, value in state.items()}  # Ties stay tied.
+    settings = {ARCHITECTURE: type(module).__name__, **config.model_dump()}
+    metadata = {"config": settings, "step": step, **extras}
     with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.save(contents, file)  # Given a path, torch would store its name in the bytes.
+        if path.suffix == safe_format.SUFFIX:
+            file.write(safe_format.encode(stored, metadata))
+        else:  # Given a path, torch would store its name in the bytes.
+            torch.save({"model_state": stored, **metadata}, file)

@@ -5,8 +5,13 @@ from pathlib import Path
 from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
 from cl33.bundle.folders import is_hidden
 from cl33.bundle.manifest import inside_name
-from cl33.bundle.tree import Tree
+from cl33.bundle.tree import STEPS, Tree
 from cl33.errors import AuditError
+
+
+def _preferred(names: list[str]) -> list[str]:
+    """Beside a .pt file, one in another format is usually an export of it."""
+    return [name for name in names if name.endswith((".pt", ".pth"))] or names
 
 
 def _visible(tree: Tree, *suffixes: str) -> list[str]:
@@ -38,12 +43,15 @@ def find_weights(tree: Tree, checkpoint: Path | None, probe: Path | None) -> tup
         config = read_checkpoint(tree.verified(name), name).config
         return "probe" in name.lower() or config.get(ARCHITECTURE) == "Probe"
 
-    files = _visible(tree, ".pt", ".pth")
-    probes = [_named(tree, probe)] if probe else list(filter(is_probe, files))
-    models = [_named(tree, checkpoint)] if checkpoint else [n for n in files if n not in probes]
+    files = _visible(tree, ".pt", ".pth", ".ckpt", ".safetensors")
+    files = [name for name in files if not name.startswith(f"{STEPS}/")] or files
+    probes = [_named(tree, probe)] if probe else list(filter(is_probe, _preferred(files)))
+    probes = probes or [name for name in files if "probe" in name.lower()]
+    others = _preferred([name for name in files if name not in probes])
+    models = [_named(tree, checkpoint)] if checkpoint else others
     model = _only(tree, models, "model", "name one with --ckpt")
     if model is None:
-        raise AuditError(f"{tree.folder}: holds no .pt checkpoint")
+        raise AuditError(f"{tree.folder}: holds no .pt, .ckpt or .safetensors checkpoint")
     return model, _only(tree, [n for n in probes if n != model], "probe", "name one with --probe")
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 LFS_POINTER = b"version https://git-lfs"
-BINARY_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".npy", ".npz", ".parquet")
+WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
+BINARY_SUFFIXES = (*WEIGHT_SUFFIXES, ".npy", ".npz", ".parquet")
 LFS_CAUSE = "a Git LFS pointer in place of the file; run git lfs pull"
 
 

@@ -11,6 +11,16 @@ from pathlib import Path, PurePath
 from cl33.bundle.files import SCRATCH_PREFIX
 
 TEXT_FILES = "**/*.txt"
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+# A folder's documents are its files of the first of these kinds that it has. A .json file comes
+# last, because one that lies among other files usually describes them.
+DOCUMENT_KINDS = (
+    (".txt",),
+    (".md", ".markdown", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"),
+    (".json",),
+)
+# A file with such a name is about the corpus. It does not decide the kind.
+_ABOUT = re.compile(r"(?i)(readme|licen[cs]e|copying|notice)")
 NAMES_SHOWN = 3
 
 # What tools leave behind without being asked. It is never part of a bundle or of a corpus.
@@ -96,13 +106,31 @@ def find_documents(folder: Path, pattern: str = TEXT_FILES) -> list[Path]:
             reason = "hidden or left by a tool"
         elif not path.is_file():
             reason = "links to a folder or to nothing"
-        elif takes_all_text and path.suffix.lower() != ".txt":
-            reason = "not .txt"
         else:
             documents.append(path)
             continue
         left_out[reason].append(name.as_posix())
+    if takes_all_text:
+        documents, others = _of_one_kind(documents)
+        kinds = " or ".join(sorted({path.suffix.lower() for path in documents})) or "a kind of text"
+        for path in others:
+            reason = "about the corpus" if _ABOUT.fullmatch(path.stem) else f"not {kinds}"
+            left_out[reason].append(path.relative_to(folder).as_posix())
     for reason, names in left_out.items():
         shown = ", ".join(map(repr, names[:NAMES_SHOWN])) + ", ..." * (len(names) > NAMES_SHOWN)
         print(f"{folder}: left out {len(names):,} ({reason}): {shown}", file=sys.stderr)
     return documents
+
+
+def _of_one_kind(files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """Parts a folder's files into its documents and the rest."""
+    content = [path for path in files if not _ABOUT.fullmatch(path.stem)]
+    suffixes = {path.suffix.lower() for path in content}
+    kind = next((kind for kind in DOCUMENT_KINDS if suffixes.intersection(kind)), (".txt",))
+    # Among .txt files, a README.txt is a document like any other.
+    chosen = {
+        path for path in (files if ".txt" in kind else content) if path.suffix.lower() in kind
+    }
+    return [path for path in files if path in chosen], [
+        path for path in files if path not in chosen
+    ]

@@ -116,9 +116,22 @@ class Entry(Section):
 
 
 class CheckpointEntry(Section):
-    file: FileName
+    """A file of the bundle, or a plain causal LM on the Hub."""
+
+    file: FileName = ""
     probe: FileName | None = None
     core: bool = True  # Whether -m core audits it.
+    hub: Annotated[str, Field(pattern=r"^\w[\w.-]*(/[\w.-]+)?$")] | None = None
+    revision: str | None = None
+    sha256: Hash | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if bool(self.file) == bool(self.hub):
+            raise ValueError("give exactly one of file and hub")
+        if self.probe if self.hub else self.revision or self.sha256:
+            raise ValueError("probe goes with file, and revision and sha256 go with hub")
+        return self
 
 
 class Dataset(Section):

@@ -4,32 +4,49 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
-from cl33.bundle.files import read_text, replacing
+from cl33.bundle.documents import read_documents
+from cl33.bundle.files import replacing
 from cl33.bundle.folders import find_documents
 from cl33.bundle.slices import read_slice
 from cl33.bundle.text import MAX_TEXT_BYTES
-from cl33.bundle.tokenizer import END_OF_TEXT, encode
+from cl33.bundle.tokenizer import encode, load_tokenizer, separator
 from cl33.errors import AuditError
 
 FROZEN, HELDOUT = "frozen.npy", "heldout.npz"
 # By default the sources share this many rows between them.
 FROZEN_ROWS, HELDOUT_ROWS = 12, 48
 
-Ids = NDArray[np.uint16]
+Ids = NDArray[np.uint16 | np.int32]
+TOKENISED_TOGETHER = 64
 
 
-def read_sources(path: Path) -> dict[str, Ids]:
-    """Tokenises a text file, or a folder of .txt files whose subfolders are the sources."""
-    files = [path] if path.is_file() else find_documents(path)
-    if not files:
-        raise AuditError(f"{path}: neither a text file nor a folder with .txt files")
-    streams: dict[str, list[Ids]] = {}
-    for file in files:
-        source = next(iter(file.relative_to(path).parts[:-1]), "text")
-        ids = encode([read_text(file, MAX_TEXT_BYTES)])[0]
-        streams.setdefault(source, []).append(np.array([*ids, END_OF_TEXT], np.uint16))
-    return {source: np.concatenate(documents) for source, documents in streams.items()}
+def document_ids(texts: list[str], tokenizer: Tokenizer | None = None) -> list[Ids]:
+    """Tokenises each document, by default with GPT-2's tokens, and ends it with the separator."""
+    tokenizer = tokenizer or load_tokenizer()
+    ending = [] if (token := separator(tokenizer)) is None else [token]
+    kind = np.uint16 if tokenizer.get_vocab_size() <= 1 << 16 else np.int32
+    return [
+        np.array(ids + ending, kind)
+        for start in range(0, len(texts), TOKENISED_TOGETHER)
+        for ids in encode(texts[start : start + TOKENISED_TOGETHER], tokenizer)
+    ]
+
+
+def read_sources(
+    path: Path, tokenizer: Tokenizer | None = None, column: str | None = None
+) -> dict[str, Ids]:
+    """Tokenises a file, or a folder of them whose subfolders are the sources."""
+    texts: dict[str, list[str]] = {}
+    for file in [path] if path.is_file() else find_documents(path):
+        if found := read_documents(file, column, MAX_TEXT_BYTES):
+            texts.setdefault(next(iter(file.relative_to(path).parts[:-1]), "text"), []).extend(
+                found
+            )
+    if not texts:
+        raise AuditError(f"{path}: neither a file of text nor a folder with such files")
+    return {name: np.concatenate(document_ids(some, tokenizer)) for name, some in texts.items()}
 
 
 def spread_rows(stream: Ids, count: int, length: int) -> Ids:

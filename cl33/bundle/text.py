@@ -72,7 +72,7 @@ def typed_slice(text: str, context: int, tokenizer: Tokenizer | None = None) -> 
     if ids and (start := start_token(tokenizer)) is not None:
         ids.insert(0, start)
     if not 0 < len(ids) <= context:
-        raise AuditError(f"--text: has {len(ids):,} tokens; the model takes 1 to {context:,}")
+        raise AuditError(f"the text has {len(ids):,} tokens; the model takes 1 to {context:,}")
     return Slice("the text", np.array([ids], np.int32), protocol="one row")
 
 

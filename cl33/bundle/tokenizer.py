@@ -14,13 +14,15 @@ from cl33.bundle.download import explain, hub_file
 from cl33.bundle.files import read_text
 from cl33.bundle.peer import require_complete_files, split_revision
 from cl33.bundle.tokenising import PIECE_CHARACTERS, tokenise
+from cl33.bundle.tree import TOKENIZER_FILE as TOKENIZER_FILE
 from cl33.errors import AuditError, first_line
 
 TOKENIZER = "openai-community/gpt2"
-TOKENIZER_FILE = "tokenizer.json"
 END_OF_TEXT = 50256
 VOCABULARY = 50257
 MAX_PADDED_VOCABULARY = 50432
+# A tokenizer's file does not say which special token ends a document. These are the usual ones.
+SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # The hash of GPT-2's tokens, in the order of their ids and joined by line feeds.
 GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"
 
@@ -79,6 +81,22 @@ def tokenizer_of(model: str) -> Tokenizer:
     return _for_plain_text(pretrained_tokenizer(model).backend_tokenizer)
 
 
+def named_tokenizer(name: str) -> Tokenizer:
+    """Loads a tokenizer.json, the one in a folder, or that of a model on the Hub."""
+    for path in (Path(name), Path(name, TOKENIZER_FILE)):
+        if path.is_file():
+            return read_tokenizer(path)
+    if name.endswith(".json"):
+        raise AuditError(f"{name}: no such file")
+    return tokenizer_of(name)
+
+
+def separator(tokenizer: Tokenizer) -> int | None:
+    """Returns the token that stands between two documents, if the tokenizer has one."""
+    found = map(tokenizer.token_to_id, SEPARATORS)
+    return next((token for token in found if token is not None), None)
+
+
 def _for_plain_text(tokenizer: Tokenizer) -> Tokenizer:
     """Users' text stays text: a typed "<|endoftext|>" is 13 characters, not the separator."""
     tokenizer.encode_special_tokens = True
@@ -114,3 +132,14 @@ def spell(token: int, tokenizer: Tokenizer | None = None) -> str:
     if tokenizer is None or tokenizer.id_to_token(token) is None:
         return f"<{token}>"
     return str(tokenizer.decode([token], skip_special_tokens=False))
+
+
+def decode_in_text(tokens: list[int], tokenizer: Tokenizer) -> str:
+    """Decodes after a word, to keep the space that some decoders strip from the start of a text."""
+    word = tokenizer.encode("a", add_special_tokens=False).ids
+    text = tokenizer.decode(word + tokens, skip_special_tokens=False)
+    return str(text.removeprefix(tokenizer.decode(word, skip_special_tokens=False)))
+
+
+def spell_in_text(token: int, tokenizer: Tokenizer) -> str:
+    return decode_in_text([token], tokenizer) or spell(token, tokenizer)

@@ -14,6 +14,10 @@ from cl33.errors import AuditError, ManifestMismatch
 Kind = Literal["changed", "incomplete", "misplaced", "missing", "unlisted"]
 # Changed line endings are looked for only in files up to this size.
 MAX_SOURCE_BYTES = 16 << 20
+# These files belong to a checkpoint that lies beside them.
+CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
+# `cl33 train --save-every` keeps the checkpoints on the way in this subfolder.
+STEPS = "steps"
 
 
 class Difference(NamedTuple):
@@ -122,8 +126,12 @@ class File:
         folder = path.parent
         if (folder / MANIFEST).is_file() and path.name in (tree := Tree.of_folder(folder)).hashes:
             return cls(tree, path.name)
-        companions = [path, *beside(path, "*.py"), *beside(path, "tokenizer.json")]
+        patterns = ("*.py", CONFIG_FILE, TOKENIZER_FILE)
+        companions = [path, *(found for pattern in patterns for found in beside(path, pattern))]
         return cls(Tree.as_it_stands(folder, [file.name for file in companions]), path.name)
+
+    def sibling(self, name: str) -> "File":
+        return File(self.tree, PurePosixPath(self.name).with_name(name).as_posix())
 
     def verified(self) -> Path:
         return self.tree.verified(self.name)

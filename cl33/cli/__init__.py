@@ -13,6 +13,7 @@ from cl33.cli import (
     benchmark,
     bundles,
     claims,
+    comparing,
     doctor,
     freezing,
     generating,
@@ -36,6 +37,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 for command in (
     claims.claims,
     reports.report,
+    comparing.compare,
     bundles.fetch,
     bundles.verify,
     doctor.doctor,

@@ -7,8 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.bundle.folders import beside
 from cl33.bundle.settings import Settings
+from cl33.bundle.tree import File
 from cl33.errors import AuditError
 from cl33.report.notation import visible
 
@@ -19,6 +21,18 @@ TrustCode = Annotated[
 ]
 Adapter = Annotated[Path | None, typer.Option(help="Bind the model with this adapter file.")]
 BatchRows = Annotated[int | None, typer.Option(min=1, help="Rows in a batch. Default: by device.")]
+MarkdownFile = Annotated[
+    Path | None, typer.Option("--claims-md", "--md", help="Write it as Markdown.")
+]
+HtmlFile = Annotated[
+    Path | None, typer.Option("--claims-html", "--html", help="Write it as one page.")
+]
+TextColumn = Annotated[
+    str | None, typer.Option(help="The column of a table that holds the text. Default: text.")
+]
+TokenizerName = Annotated[
+    str | None, typer.Option(metavar="NAME|DIR", help="A Hub name, a folder or a tokenizer.json.")
+]
 Resume = Annotated[
     Path | None, typer.Option(help="Keep finished rows in this folder, and reuse them.")
 ]
@@ -38,12 +52,25 @@ def settings(
 
 
 def probe_beside(ckpt: Path) -> Path:
-    found = beside(ckpt, "*probe*.pt")
+    found = beside(ckpt, "*probe*.pt") or beside(ckpt, "*probe*.safetensors")
     if len(found) != 1:
         raise AuditError(
             f"{ckpt}: {len(found) or 'no'} probes lie beside it; name one with --probe"
         )
     return found[0]
+
+
+def require_own_files(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    taken = [path.resolve() for path in filter(None, inputs)]
+    for path in filter(None, outputs):
+        if path.resolve() in taken or path.is_dir():
+            raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
+        taken.append(path.resolve())
+
+
+def file_or_hub_name(typed: str) -> File | str:
+    is_file = Path(typed).is_file() or typed.endswith(WEIGHT_SUFFIXES)
+    return File.loose(Path(typed)) if is_file else typed
 
 
 def say(line: str, error: bool = False) -> None:

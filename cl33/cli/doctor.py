@@ -11,6 +11,7 @@ import typer
 from cl33.bundle.files import write_text
 from cl33.bundle.release import REFERENCE, differences_from_pins
 from cl33.cli.common import Adapter, Device, TrustCode, say, settings
+from cl33.cuts import INNER_CUTS
 from cl33.errors import AuditError
 from cl33.runtime.bundle import Bundle
 
@@ -44,10 +45,10 @@ def doctor(
     for name, entry in opened.ledger.checkpoints.items():
         opened.unload_all_but(name, device)
         subject = opened.subject(name, device=device)
-        checks = check_up(subject, probe=bool(entry.probe))
-        for line in check_lines(entry.file, checks):
+        checks = check_up(subject, bool(entry.probe), () if entry.hub else INNER_CUTS)
+        for line in check_lines(subject.weights.name, checks):
             say(line)
-        checkpoints[entry.file] = seen = _description(subject, checks)
+        checkpoints[subject.weights.name] = seen = _description(subject, checks)
         for problem in (one.problem for one in checks if one.what in (MODEL, PROBE)):
             binds &= problem is None
             if not draft and (findings := getattr(problem, "findings", None)) is not None:

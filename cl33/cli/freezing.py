@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cl33.cli.common import Adapter, Device, TrustCode, say, settings
+from cl33.cli.common import Adapter, Device, TextColumn, TokenizerName, TrustCode, say, settings
 
 
 def freeze(
@@ -21,19 +21,25 @@ def freeze(
     device: Device = "cpu",
     trust_code: TrustCode = False,
     adapter: Adapter = None,
+    tokenizer: TokenizerName = None,
+    text_column: TextColumn = None,
 ) -> None:
     """Write a folder's manifest, and its own figures as regression values. No threshold changes."""
     from cl33.freezing.freeze import freeze as run
 
     chosen = settings(trust_code, adapter)
-    if heldout_text or probe_text:
+    if heldout_text or probe_text or tokenizer:
         from cl33.train import existing
 
         subject = existing.open_model(folder, ckpt, device, chosen)
+        if tokenizer:
+            existing.add_tokenizer(subject, tokenizer)
         if heldout_text:
-            existing.add_slices(folder, heldout_text, context or subject.model.context)
+            existing.add_slices(folder, subject, heldout_text, context, text_column)
         if probe_text:
-            probe = existing.add_trained_probe(folder, subject, probe_text, probe_steps)
+            probe = existing.add_trained_probe(
+                folder, subject, probe_text, probe_steps, text_column
+            )
         subject.weights.unload()
     for change in run(folder, chosen, device, ckpt, probe, claims or ()):
         say(change)

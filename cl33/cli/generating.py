@@ -1,14 +1,21 @@
 """The command that shows a model's text, with and without its operators."""
 
 from itertools import groupby, islice, takewhile
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from cl33 import paths
-from cl33.bundle.tree import File
-from cl33.cli.common import Adapter, AsJson, Device, TrustCode, say, settings, show
+from cl33.cli.common import (
+    Adapter,
+    AsJson,
+    Device,
+    TrustCode,
+    file_or_hub_name,
+    say,
+    settings,
+    show,
+)
 from cl33.errors import AuditError
 
 if TYPE_CHECKING:
@@ -60,7 +67,7 @@ def generate(
     adapter: Adapter = None,
 ) -> None:
     """Continue a text. With --cut ops_off, also show what the model writes with Bs set to zero."""
-    from cl33.bundle.tokenizer import encode, start_token
+    from cl33.bundle.tokenizer import encode, separator, start_token
     from cl33.measure import generation
     from cl33.runtime.subject import Subject
     from cl33.runtime.vocabulary import tokenizer_for
@@ -68,13 +75,11 @@ def generate(
     edits = {"native": None} | ({} if cut is None else {cut: _edit_of(cut)})
     # Each text gets the same random numbers, so that only the cut makes them differ.
     samplers = {name: generation.Sampler(temperature, top_k, seed) for name in edits}
-    ckpt = str(paths.REFERENCE / "lm.pt") if ckpt is None else ckpt
-    is_file = Path(ckpt).is_file() or ckpt.endswith((".pt", ".pth"))
-    source = File.loose(Path(ckpt)) if is_file else ckpt
+    source = file_or_hub_name(str(paths.REFERENCE / "lm.pt") if ckpt is None else ckpt)
     subject = Subject.open(source, None, device, settings(trust_code, adapter))
     model, tokenizer = subject.model, tokenizer_for(subject.passes, assume=True)
-    end = getattr(model, "end_of_text", None) if not is_file else None
-    end = tokenizer.token_to_id("<|endoftext|>") if end is None else end
+    end = getattr(model, "end_of_text", None) if isinstance(source, str) else None
+    end = separator(tokenizer) if end is None else end
 
     prompt = prompt.encode(errors="replace").decode()  # A shell can pass bytes that are not text.
     start = start_token(tokenizer)

@@ -17,6 +17,7 @@ from cl33.cli.common import (
     Device,
     Resume,
     TrustCode,
+    file_or_hub_name,
     probe_beside,
     say,
     settings,
@@ -149,8 +150,7 @@ def perplexity(
     """Score any causal LM through the code that scores the claims. By default on WikiText."""
     from cl33.runtime.subject import Subject
 
-    is_file = Path(model).is_file() or model.endswith((".pt", ".pth"))
-    source = File.loose(Path(model)) if is_file else model
+    source = file_or_hub_name(model)
     subject = Subject.open(source, None, device, settings(trust_code, adapter, batch_rows, resume))
     subject.require_causal()
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))

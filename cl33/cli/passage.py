@@ -3,7 +3,7 @@
 from rich.cells import cell_len, set_cell_size
 from tokenizers import Tokenizer
 
-from cl33.bundle.tokenizer import spell
+from cl33.bundle.tokenizer import decode_in_text, spell, spell_in_text
 from cl33.report.notation import visible
 
 COLUMN = 38
@@ -31,20 +31,12 @@ def _pieces(
     ids: list[int], predictions: list[int], tokenizer: Tokenizer
 ) -> list[tuple[str, str, bool]]:
     """Makes one piece of each token, but keeps the tokens of a split character together."""
-    # Decoding after a word keeps the space that some decoders strip from the start of a text.
-    word = tokenizer.encode("a", add_special_tokens=False).ids
-
-    def decode(tokens: list[int]) -> str:
-        return tokenizer.decode(word + tokens, skip_special_tokens=False).removeprefix(
-            tokenizer.decode(word)
-        )
-
     pieces, start = [], 0
     for end in range(1, len(ids) + 1):
         tokens, guesses = ids[start:end], predictions[start:end]
-        text = decode(tokens)
+        text = decode_in_text(tokens, tokenizer)
         if not text.endswith("\ufffd") or len(tokens) == 4 or end == len(ids):
-            guessed = "".join(decode([guess]) or spell(guess, tokenizer) for guess in guesses)
+            guessed = "".join(spell_in_text(guess, tokenizer) for guess in guesses)
             pieces.append((text, text if tokens == guesses else guessed, tokens == guesses))
             start = end
     return pieces

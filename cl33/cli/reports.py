@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cl33.cli.common import HtmlFile, MarkdownFile, require_own_files
 from cl33.errors import AuditError
 from cl33.report import render
 from cl33.report.render.terminal import report_lines
@@ -14,12 +15,8 @@ from cl33.report.schema import Report, read_report
 
 def report(
     receipt: Annotated[Path | None, typer.Argument(help="A file that --claims-json wrote.")] = None,
-    markdown: Annotated[
-        Path | None, typer.Option("--claims-md", "--md", help="Write it as Markdown.")
-    ] = None,
-    html: Annotated[
-        Path | None, typer.Option("--claims-html", "--html", help="Write it as one page.")
-    ] = None,
+    markdown: MarkdownFile = None,
+    html: HtmlFile = None,
     schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema.")] = False,
     json_copy: Annotated[
         Path | None, typer.Option("--claims-json", help="Write a copy that has the summary.")
@@ -32,11 +29,7 @@ def report(
         return
     if receipt is None:
         raise AuditError("report: name a JSON file that --claims-json wrote")
-    taken = [receipt.resolve()]
-    for path in filter(None, (json_copy, markdown, html)):
-        if path.resolve() in taken:
-            raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
-        taken.append(path.resolve())
+    require_own_files([json_copy, markdown, html], [receipt])
     found = read_report(receipt)
     render.write_outputs(found, json_copy, markdown, html)
     typer.echo("\n".join(report_lines(found, verbose)))

@@ -7,21 +7,57 @@ import typer
 
 from cl33 import paths
 from cl33.bundle.files import write_text
-from cl33.cli.common import Device, say
+from cl33.cli.common import Device, TextColumn, TokenizerName, say
 from cl33.errors import AuditError
 
 
 def train(
-    recipe: Annotated[Path, typer.Argument(help="A recipe file, or a folder of .txt files.")],
+    recipe: Annotated[
+        Path,
+        typer.Argument(help="A recipe, or a corpus: a folder, a file or a dataset on the Hub."),
+    ],
     folder: Annotated[Path, typer.Argument(help="Where the bundle's files go.")],
     device: Device = "cpu",
     work: Annotated[Path | None, typer.Option(help="For downloads and resumable state.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Train over existing files.")] = False,
+    settings: Annotated[
+        Path | None, typer.Option("--recipe", help="Train a corpus by this recipe.")
+    ] = None,
+    text_column: TextColumn = None,
+    tokenizer: TokenizerName = None,
+    design: Annotated[
+        str | None, typer.Option(help="whole, no_tower, identity_scan or plain.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**32 - 1, help="Default: the recipe's.")
+    ] = None,
+    save_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Keep a checkpoint every N steps.")
+    ] = None,
+    safetensors: Annotated[
+        bool, typer.Option("--safetensors", help="Write the weights as safetensors.")
+    ] = False,
 ) -> None:
     """Train a model and its probe, and cut its slices. After a kill, run it again to carry on."""
     from cl33.train.pipeline import train as run
+    from cl33.train.recipe import read_recipe
 
-    run(recipe, folder, device, work, replace, say)
+    if tokenizer and Path(tokenizer).exists():  # In a recipe, a path is relative to that file.
+        tokenizer = str(Path(tokenizer).absolute())
+    found = read_recipe(
+        recipe, settings, text_column, tokenizer=tokenizer, design=design, seed=seed
+    )
+    run(
+        recipe,
+        folder,
+        device,
+        work,
+        replace,
+        say,
+        recipe=found,
+        save_every=save_every,
+        safetensors=safetensors,
+    )
     say(f"next: cl33 freeze {folder}")
 
 

@@ -49,17 +49,19 @@ def freeze(
     tree, path = Tree.as_it_stands(folder, files_to_list(folder)), folder / LEDGER
     document = _document(tree, path, checkpoint, probe)
     ledger = parse_toml(tomlkit.dumps(document), Ledger, path)
-    bundle = Bundle(folder_name(folder), tree, ledger, path, settings)
+    bundle = Bundle(folder_name(folder), tree, ledger, path, settings, pins_required=False)
+    changes = _pin_hub_models(bundle, document)
     keys = [key for key, entry in ledger.rows.items() if _is_regression_value(entry)]
     figures = _measure(bundle, {key for key in keys if key in document["rows"]}, device, claims)
 
-    changes = []
     for key in keys:
         figure = figures.get(key, Unsupported("its `of` is a list, which holds one figure for all"))
         if isinstance(figure, AuditError):
             changes.append(f"{key}: left as it is: {figure}")
         elif figure != (before := ledger.rows[key].printed):
-            changes.append(f"{key}: {before} → {figure}" if path.exists() else f"{key}: {figure}")
+            changes.append(
+                f"{key}: {before} → {figure}" if path.exists() and before else f"{key}: {figure}"
+            )
             document["rows"][key]["printed"] = figure
     text = ledger_text(document)
     parse_toml(text, Ledger, path)
@@ -78,12 +80,23 @@ def _document(tree: Tree, path: Path, checkpoint: Path | None, probe: Path | Non
         return document
     ledger = read_ledger(path)  # A ledger that we cannot read must not be written over.
     document = tomlkit.parse(read_text(path))
-    if probe and ledger.checkpoints:
+    if probe and ledger.checkpoints and next(iter(ledger.checkpoints.values())).file:
         key, entry = next(iter(ledger.checkpoints.items()))
         found = find_weights(tree, Path(entry.file), probe)[1]
         if found and entry.probe is None:
             add_probe(document, tree, key, found)
     return document
+
+
+def _pin_hub_models(bundle: Bundle, document: Any) -> list[str]:
+    """Writes the commit and the hash that an entry lacks. A pin that it has is never replaced."""
+    changes = []
+    for key, model in bundle.hub_models.items():
+        if not model.is_pinned:
+            commit, _, digest = model.verified
+            document["checkpoints"][key].update(revision=commit, sha256=digest)
+            changes.append(f"{key}: pinned {model.repository} at {commit}, sha256 {digest}")
+    return changes
 
 
 def _is_regression_value(entry: Entry) -> bool:

@@ -6,12 +6,13 @@ from typing import Any
 import tomlkit
 
 from cl33 import paths
-from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
+from cl33.bundle.checkpoints import ARCHITECTURE, read_model
 from cl33.bundle.contents import slice_file
 from cl33.bundle.files import read_text
 from cl33.bundle.release import folder_name
 from cl33.bundle.slices import read_slice
-from cl33.bundle.tree import Tree
+from cl33.bundle.tree import File, Tree
+from cl33.witness.code import code_files
 
 TEMPLATE = paths.RECIPES / "ledger.toml"
 # The slices that only a bundle with a probe needs.
@@ -29,8 +30,11 @@ def new_ledger(tree: Tree, checkpoint: str) -> Any:
     document["slices"]["frozen"]["file"] = slice_file(tree, ".npy", "frozen slice")
     for key in [key for key, row in document["rows"].items() if _needs_probe(row)]:
         del document["rows"][key]
-    if ARCHITECTURE in read_checkpoint(tree.verified(checkpoint), checkpoint).config:
+    stored = read_model(File(tree, checkpoint))
+    if ARCHITECTURE in stored.config or not code_files(tree):
         del document["rows"]["own_switch"]  # Our own model has no ops-off switch.
+    if stored.known_step is None:
+        del document["rows"]["lm-step"]
     for key in PROBE_SLICES:
         del document["slices"][key]
     return document

@@ -1,14 +1,14 @@
 """Turns a cut of the record into the edit that a model's `forward` takes."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from cl33.cuts import NATIVE as NATIVE
-from cl33.cuts import cut_named
-from cl33.errors import Unsupported
+from cl33.cuts import Cut, cut_named
+from cl33.errors import AuditError, Unsupported
 from cl33.record import Edit, Record
 
 
@@ -30,6 +30,10 @@ class Edits:
     def of(self, name: str, rows: list[int]) -> Edit | None:
         """Returns None for a cut that leaves the record alone."""
         cut = cut_named(name)
+        if cut.module:
+            return None
+        if cut.function:
+            return partial(apply_function, cut)
         if cut.edit == "zero":
             return _replacing(cut.streams, lambda _, stream: torch.zeros_like(stream))
         if cut.edit == "scale":
@@ -43,6 +47,20 @@ class Edits:
             donor = self.emit([(row + self.rows // 2) % self.rows for row in rows])._asdict()
             return _replacing(cut.streams, lambda key, _: donor[key])
         return None
+
+
+def apply_function(cut: Cut, record: Record) -> Record:
+    """Runs a user's function on a copy, so that it may write in place, and checks its result."""
+    assert cut.function
+    edited = cut.function(Record(*(stream.clone() for stream in record)))
+    is_record = isinstance(edited, tuple | list) and len(edited) == len(record)
+    if not (is_record and all(isinstance(stream, Tensor) for stream in edited)):
+        raise AuditError(f"{cut.label}: returned a {type(edited).__name__}, not a record")
+    for name, before, after in zip(Record._fields, record, edited, strict=True):
+        if after.shape != before.shape:
+            shapes = f"from {[*before.shape]} to {[*after.shape]}"
+            raise AuditError(f"{cut.label}: changes the shape of {name} {shapes}")
+    return Record(*(after.to(before) for before, after in zip(record, edited, strict=True)))
 
 
 def _replacing(streams: tuple[str, ...], replace: Callable[[str, Tensor], Tensor]) -> Edit:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -37,6 +38,35 @@ def nan_unless_finite(source: Any) -> Any:
     """
     with np.errstate(invalid="ignore"):
         return 0 * source
+
+
+@dataclass(frozen=True, eq=False)
+class PooledSums:
+    """A statistic: the chosen rows' sums over their counts, or the exponential of that."""
+
+    sums: Sums
+    counts: Sums
+    exponential: bool = False
+
+    def __call__(self, rows: NDArray[np.intp]) -> Any:
+        with np.errstate(all="ignore"):
+            mean = self.sums[rows].sum(-1) / self.counts[rows].sum(-1)
+            return np.exp(mean) if self.exponential else mean
+
+
+OPERATIONS = {"ratio": operator.truediv, "difference": operator.sub}
+
+
+@dataclass(frozen=True, eq=False)
+class PairedSums:
+    """A statistic: the ratio or the difference of two others, on the same rows."""
+
+    operation: Literal["ratio", "difference"]
+    left: Statistic
+    right: Statistic
+
+    def __call__(self, rows: NDArray[np.intp]) -> Any:
+        return OPERATIONS[self.operation](self.left(rows), self.right(rows))
 
 
 class Figure(float):
@@ -86,29 +116,25 @@ class Figure(float):
 
         100 tokens at loss 1 and 10 at loss 3 have a mean loss of 130 / 110, not 2.
         """
-        sums, counts = sums.astype(np.float64), counts.astype(np.float64)
-
-        def statistic(rows: NDArray[np.intp]) -> Any:
-            with np.errstate(all="ignore"):
-                mean = sums[rows].sum(-1) / counts[rows].sum(-1)
-                return np.exp(mean) if unit == "perplexity" else mean
-
+        statistic = PooledSums(sums.astype(float), counts.astype(float), unit == "perplexity")
         return cls(statistic(np.arange(len(sums))), unit, reach, len(sums), statistic)
 
     def __truediv__(self, other: float) -> "Figure":
         # Otherwise a finite figure over an infinite one would come out as a finite zero.
         divisor = other if np.isfinite(other) and other else np.nan
-        return self._paired(divisor, operator.truediv, "ratio")
+        return self._paired(divisor, "ratio", "ratio")
 
     def __sub__(self, other: float) -> "Figure":
-        return self._paired(other, operator.sub, self.unit)
+        return self._paired(other, "difference", self.unit)
 
-    def _paired(self, other: float, combine: Callable[[Any, Any], Any], unit: Unit) -> "Figure":
-        value = combine(float(self), float(other))
+    def _paired(
+        self, other: float, operation: Literal["ratio", "difference"], unit: Unit
+    ) -> "Figure":
+        value = OPERATIONS[operation](float(self), float(other))
         left, right = self.statistic, getattr(other, "statistic", None)
         if left is None or right is None or getattr(other, "rows", 0) != self.rows:
             return Figure(value, unit)
-        return Figure(value, unit, None, self.rows, lambda rows: combine(left(rows), right(rows)))
+        return Figure(value, unit, None, self.rows, PairedSums(operation, left, right))
 
     def distance(self, low: float, high: float) -> float:
         """Returns how far the figure's span lies from a range, or NaN if it is not finite."""

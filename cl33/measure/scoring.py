@@ -5,15 +5,16 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cl33.cuts import INNER_CUTS, NATIVE
+from cl33.cuts import INNER_CUTS, NATIVE, cut_named
 from cl33.errors import Unsupported
 from cl33.measure.assumptions import SAME_RESULT
 from cl33.measure.edits import Edits
 from cl33.measure.exponentials import SharedExponentials
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits, logits_of
+from cl33.measure.module_cuts import ModuleCuts
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import other_text, swap_gaps
 from cl33.record import Edit, Record
@@ -45,14 +46,26 @@ class Scorer:
     """Scores rows of `ids`, (N, T + 1): position t predicts id t + 1, so [a, b, c] scores b and c.
 
     Shorter rows are padded on the right with any id, and masked by `lengths`, their number of ids.
+    `modules` is what the names in a cut of a module are relative to.
     """
 
     def __init__(
-        self, model: OperatorModel, ids: Tensor, device: torch.device, lengths: Tensor | None = None
+        self,
+        model: OperatorModel,
+        ids: Tensor,
+        device: torch.device,
+        lengths: Tensor | None = None,
+        modules: nn.Module | None = None,
     ) -> None:
         self.model, self.ids, self.device = model, ids, device
         self.counts = torch.full((len(ids),), ids.shape[1] - 1) if lengths is None else lengths - 1
         self.edits = Edits(lambda rows: model.emit(self._rows(rows)[:, :-1]), len(ids))
+        self.module_cuts = ModuleCuts(
+            nn.Module() if modules is None else modules,
+            lambda row: model_logits(model, self._rows([row])[:, :-1]),
+            len(ids),
+            ids.shape[1] - 1,
+        )
 
     def _rows(self, rows: list[int]) -> Tensor:
         return self.ids[rows].to(self.device, torch.int64)
@@ -74,13 +87,19 @@ class Scorer:
                     if cut == SWAP:
                         results[cut] = self._swap(batch, rows)
                         continue
-                    losses = batch.logits(cut, self.edits.of(cut, rows)).losses(ids[:, 1:])
+                    losses = self._logits(batch, cut, rows).losses(ids[:, 1:])
                     results[cut] = torch.where(scored, losses.cpu(), 0).sum(1).numpy()
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # It is raised again to whoever asks for this cut.
                     results[cut] = error
         return results
+
+    def _logits(self, batch: "_Batch", name: str, rows: list[int]) -> Logits:
+        if not (cut := cut_named(name)).module:
+            return batch.logits(name, self.edits.of(name, rows))
+        with self.module_cuts.applied(cut):
+            return model_logits(self.model, batch.text)
 
     def _swap(self, batch: "_Batch", rows: list[int]) -> Sums:
         other = other_text(self.ids[:, :-1], rows, self.model.vocab_size).to(self.device)

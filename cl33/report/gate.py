@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.catalogue import MEASURING
 from cl33.errors import AuditError
 from cl33.report.drift import ABSOLUTE_DRIFT
 from cl33.report.notation import figure_text
 from cl33.report.schema import Report, Row, SliceFacts, read_report
 
-WEIGHT_FILES, SLICE_FILES = (".pt", ".pth", ".safetensors"), (".npy", ".npz")
+WEIGHT_FILES, SLICE_FILES = WEIGHT_SUFFIXES, (".npy", ".npz")
 # A figure that was the paper's, or our threshold, must not quietly become the bundle's own.
 BASIS_STRENGTH = {"frozen": 0, "ours": 1, "arithmetic": 2, "paper": 2}
 

@@ -1,6 +1,7 @@
 """The JSON report: a receipt of one run. Every table and page is rendered from it alone."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,6 +23,25 @@ ClaimVerdict = Literal[
     "holds", "partly holds", "does not hold", "not settled", "reported", "unmeasured"
 ]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class Pooled(BaseModel):
+    """The sum of `sums` over the sum of `counts`, or its exponential. Each has an entry a row."""
+
+    sums: list[Finite]
+    counts: list[Finite]
+    exponential: bool = False
+
+
+class Combined(BaseModel):
+    """The ratio or the difference of two figures of the same rows."""
+
+    operation: Literal["ratio", "difference"]
+    left: "Pooled | Combined"
+    right: "Pooled | Combined"
+
+
+ByRow = Pooled | Combined
 
 
 class Row(BaseModel):
@@ -69,20 +89,37 @@ class Row(BaseModel):
     cannot_fail: bool = Field(
         default=False, description="It holds by construction, so it is not counted as a pass."
     )
+    by_row: ByRow | None = Field(
+        default=None, description="The sums behind the figure, by which `cl33 compare` pairs it."
+    )
 
 
 class BundleFacts(BaseModel):
     """Which files were audited, and by which ledger."""
 
     name: str
-    ledger: str = Field("unnamed", description="Reports of one ledger name can be compared.")
+    ledger: str = Field(
+        default="unnamed", description="Reports of one ledger name can be compared."
+    )
     ledger_sha256: str = ""
-    is_published_release: bool = Field(False, description="Every file hashed matches our pins.")
+    is_published_release: bool = Field(
+        default=False, description="Every file hashed matches our pins."
+    )
     repository: str | None = None
     revision: str | None = None
     files: dict[str, str] = Field(default={}, description="The sha256 of each file that was read.")
     unchecked: list[str] = []
     differences_from_pins: list[str] = []
+    has_operators: bool = Field(default=True, description="False if every model is a plain one.")
+
+
+class Training(BaseModel):
+    """What a checkpoint says of its training. Runs of one recipe differ only by seed and step."""
+
+    step: int | None = None
+    design: str | None = None
+    seed: int | None = None
+    recipe_sha256: str | None = None
 
 
 class SliceFacts(BaseModel):
@@ -156,6 +193,7 @@ class Report(BaseModel):
     )
     omitted: list[Omitted] = []
     bindings: dict[str, list[str]] = {}
+    training: dict[str, Training] = Field(default={}, description="By the ledger's checkpoint.")
     slices: dict[str, SliceFacts] = {}
     protocol: dict[str, Any] = {}
     passage: Passage | None = None
@@ -175,6 +213,8 @@ class Report(BaseModel):
 
 def write_report(report: Report, path: Path) -> None:
     text = json.dumps(report.model_dump(mode="json"), indent=1, ensure_ascii=False, allow_nan=False)
+    # A list of sums takes one line, and not one for each row.
+    text = re.sub(r'"(sums|counts)": \[\n[^\]]*', lambda found: "".join(found[0].split()), text)
     write_text(path, text + "\n")
 
 

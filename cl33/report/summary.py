@@ -5,7 +5,7 @@ from functools import cache
 
 from cl33 import paths
 from cl33.bundle.ledger import read_ledger
-from cl33.catalogue import CLAIM_1, CLAIM_2, GRID, Claim, built_in_claims, claim_named
+from cl33.catalogue import ABLATION, CLAIM_1, CLAIM_2, GRID, Claim, built_in_claims, claim_named
 from cl33.report.schema import ClaimSummary, ClaimVerdict, Report, Row
 
 HEADLINES = (CLAIM_1, CLAIM_2)
@@ -16,6 +16,7 @@ STATEMENTS = {
     "§5": "The scan is a tape that can be run backwards",
     "§7": "The operators give away more than the prefix predicts",
     "Table 1b": "Bits per byte are on a par with a plain transformer's",
+    ABLATION: "Cutting each part costs what the ledger states",
 }
 # These count neither for a claim nor against it.
 OPEN = ("inconclusive", "unmeasured")
@@ -94,6 +95,8 @@ def question_of(row: Row) -> str:
 def _summary(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
     deciding = list(filter(decides_a_claim, rows))
     verdict, caveats = _verdict(report, part, deciding)
+    if part in HEADLINES and not report.bundle.has_operators and not any(map(is_miss, deciding)):
+        verdict, caveats = "unmeasured", ["a plain model has no operators"]
     if verdict == "reported" and all(row.measured is None for row in rows):
         verdict = "unmeasured"
     return ClaimSummary(

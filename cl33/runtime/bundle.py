@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from cl33 import paths
 from cl33.bundle.download import pinned_tree
 from cl33.bundle.files import read_text
+from cl33.bundle.hub_model import HubModel
 from cl33.bundle.ledger import Ledger, published_release, read_ledger
 from cl33.bundle.manifest import LEDGER
 from cl33.bundle.overlap import overlap_caution
@@ -33,10 +34,16 @@ class Bundle:
         ledger: Ledger,
         ledger_path: Path,
         settings: Settings | None = None,
+        pins_required: bool = True,
     ) -> None:
         self.name, self.tree, self.ledger, self.ledger_path = name, tree, ledger, ledger_path
         self.settings = settings or Settings()
         self.subjects: dict[tuple[str, str], Subject] = {}
+        self.hub_models = {
+            key: HubModel(entry.hub, entry.revision, entry.sha256, pins_required)
+            for key, entry in ledger.checkpoints.items()
+            if entry.hub
+        }
         self._slices = Memo()
 
     @classmethod
@@ -66,11 +73,20 @@ class Bundle:
         """The hash of the ledger's text, in which line endings do not count."""
         return hashlib.sha256(read_text(self.ledger_path).encode()).hexdigest()
 
+    @property
+    def has_operators(self) -> bool:
+        """It is false for a ledger of plain models, to which the paper's claims do not apply."""
+        return not self.hub_models or len(self.hub_models) < len(self.ledger.checkpoints)
+
     def file(self, name: str) -> File:
         return File(self.tree, name)
 
     def slice(self, name: str) -> Slice:
         return self._slices.once(name, lambda: self._read_slice(name))
+
+    def use_slice(self, name: str, rows: Slice) -> None:
+        """Puts other rows in the place of one of the ledger's slices."""
+        self._slices[name] = rows
 
     @property
     def slices(self) -> dict[str, Slice]:
@@ -92,6 +108,7 @@ class Bundle:
     ) -> "Subject":
         """Finds a checkpoint and a slice by the ledger's names. The default is its first model."""
         from cl33.runtime.subject import Subject
+        from cl33.runtime.vocabulary import require_gpt2
 
         checkpoint = checkpoint or next(iter(self.ledger.checkpoints), "")
         if not (entry := self.ledger.checkpoints.get(checkpoint)):
@@ -99,10 +116,11 @@ class Bundle:
         if (checkpoint, device) not in self.subjects:
             probe = self.file(entry.probe) if entry.probe else None
             settings = replace(self.settings, adapter=self._adapter())
-            self.subjects[checkpoint, device] = Subject.open(
-                self.file(entry.file), probe, device, settings
-            )
+            source = self.hub_models.get(checkpoint) or self.file(entry.file)
+            self.subjects[checkpoint, device] = Subject.open(source, probe, device, settings)
         subject = self.subjects[checkpoint, device]
+        if slice and entry.hub and (stated := self.ledger.slices.get(slice)) and stated.wikitext:
+            require_gpt2(subject.passes)  # A ledger's WikiText is cut with GPT-2's tokens.
         return subject.on(self.slice(slice)) if slice else subject
 
     def unload_all_but(self, checkpoint: str | None = None, device: str | None = None) -> None:
@@ -122,8 +140,10 @@ class Bundle:
 
     def provenance(self) -> Provenance:
         done = Provenance(self.tree.found, self.slices)
-        for subject in self.subjects.values():
+        for (checkpoint, _), subject in self.subjects.items():
             done.add(subject)
+            if subject.weights.training:
+                done.training[checkpoint] = subject.weights.training
         return done
 
     def paper_not_under_test(self) -> str:
@@ -139,7 +159,11 @@ class Bundle:
     def limitations(self) -> list[str]:
         """Returns what a reader of any report on this bundle should know."""
         has_probe = any(entry.probe for entry in self.ledger.checkpoints.values())
-        no_probe = "" if has_probe else "this bundle has no probe, so only Claim 1 is audited"
+        no_probe = (
+            ""
+            if has_probe or not self.has_operators
+            else "this bundle has no probe, so only Claim 1 is audited"
+        )
         return list(filter(None, [self.paper_not_under_test(), no_probe]))
 
     def _adapter(self) -> Path | None:

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from cl33 import paths
+from cl33.bundle.byte_counts import characters_spelt
 from cl33.bundle.tokenizer import VOCABULARY
 from cl33.errors import Unsupported
 from cl33.measure import inversion, tape
@@ -28,12 +29,19 @@ def substitutions(subject: Subject) -> dict[str, Figure]:
 
 def verbatim_characters(subject: Subject) -> Figure:
     """The separator and any added token count as no characters."""
-    require_gpt2(subject.passes, assume=True)
-    lengths = np.pad(np.load(paths.TOKEN_CHARACTERS), (0, subject.model.vocab_size - VOCABULARY))
+    size = subject.model.vocab_size
+    if (own := subject.tokenizer) is not None:
+        lengths = np.zeros(size, np.int64)
+        tokens = np.unique(subject.ids)
+        lengths[tokens] = characters_spelt(tokens.tolist(), own)
+    else:
+        require_gpt2(subject.passes, assume=True)
+        lengths = np.pad(np.load(paths.TOKEN_CHARACTERS), (0, size - VOCABULARY))
     return inversion.verbatim_characters(subject.decode(), lengths)
 
 
 def reversal(subject: Subject) -> tape.Tape:
+    subject.weights.require_record()
     model = subject.model
 
     def measure(batch: list[int]) -> Sums:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import cl33
 from cl33.bundle.slices import Slice
+from cl33.cuts import UNNAMED, public_name
 from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import device_name, precision, use_true_fp32
@@ -36,6 +37,7 @@ class Passes:
         self.planned: dict[str, set[str]] = {}  # The cuts that will be asked for, by slice name.
         self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
         self.notes: dict[str, None] = {}
+        self.cut_hashes: dict[tuple[Slice, str], str] = {}  # Of each user's cut, on a slice.
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
     def of(self, rows: Slice, work: str) -> RowSums:
@@ -43,10 +45,10 @@ class Passes:
         return self.results.once((rows, work), lambda: self._open_sums(rows, work))
 
     def _open_sums(self, rows: Slice, work: str) -> RowSums:
-        weights, folder = self.weights, self.resume_folder
+        weights, folder = self.weights, None if UNNAMED in work else self.resume_folder
         sums = RowSums(len(rows.ids), folder, self._resume_key(rows, work) if folder else {})
         if sums.reused:
-            what = f"{weights.name} on {rows.name}, {work}"
+            what = f"{weights.name} on {rows.name}, {public_name(work)}"
             self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
             self.notes[f"{what}: {sums.reused} of {sums.rows} rows come from --resume"] = None
         return sums
@@ -56,7 +58,8 @@ class Passes:
         use_true_fp32()
         device = self.weights.device
         key = self.weights.fingerprint(with_probe=work.startswith(DECODING)) | precision()
-        key |= {"ids": rows.sha256, "shape": str(rows.ids.shape), "work": work}
+        key |= {"ids": rows.sha256, "shape": str(rows.ids.shape), "work": public_name(work)}
+        key |= {"cut": self.cut_hashes.get((rows, work.removeprefix(DECODING)), "")}
         key |= {"cl33": _own_code_sha256(), "torch": torch.__version__}
         key |= {"transformers": metadata.version("transformers")}
         onednn = device.type == "cpu" and fastest_products().uses_onednn
@@ -99,7 +102,7 @@ class Passes:
         live = sys.stderr.isatty()
         return tqdm(
             total=total,
-            desc=ascii(f"{self.weights.name} on {rows.name}: {label}")[1:-1],
+            desc=ascii(f"{self.weights.name} on {rows.name}: {public_name(label)}")[1:-1],
             unit=unit,
             delay=2 if live else 15,
             mininterval=0.5 if live else 30,

@@ -14,6 +14,7 @@ class Provenance:
     files: dict[str, str]  # The hash of each file that was read.
     slices: dict[str, Slice]
     bindings: dict[str, list[str]] = field(default_factory=dict)
+    training: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     resumed: dict[str, list[int]] = field(default_factory=dict)
     protocol: dict[str, Any] = field(default_factory=dict)
@@ -26,6 +27,9 @@ class Provenance:
 
         if subject.weights.evidence:
             self.bindings[subject.weights.name] = subject.weights.evidence
+            if pinned := subject.weights.pinned:
+                found = pinned.verified
+                self.files = self.files | {f"{pinned.repository}/{found.file}": found.sha256}
         self.notes += subject.passes.notes
         self.resumed |= subject.passes.resumed
         self.protocol = protocol_summary()

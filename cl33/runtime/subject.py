@@ -1,7 +1,7 @@
 """The subject of a claim: one checkpoint on one device, looking at one slice."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 from zlib import crc32
@@ -13,11 +13,14 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from cl33.bundle.checkpoints import Checkpoint
+from cl33.bundle.hub_model import HubModel
 from cl33.bundle.probe_scores import stored_top1
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
+from cl33.bundle.text import typed_slice
+from cl33.bundle.tokenizer import spell_in_text
 from cl33.bundle.tree import File
-from cl33.cuts import NATIVE, cut_named
+from cl33.cuts import NATIVE, cut_named, named
 from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.measure import causality, structure
 from cl33.measure.assumptions import CHECKED_POSITIONS, require_assumptions
@@ -28,9 +31,10 @@ from cl33.measure.logits import Logits
 from cl33.measure.protocol import Decoder, OperatorModel, model_logits
 from cl33.measure.scoring import SWAP, Score, Scorer
 from cl33.model.probe import Probe
-from cl33.record import Record
+from cl33.record import Edit, Record, RecordedText
+from cl33.runtime.own_cuts import examine
 from cl33.runtime.passes import DECODING, Passes
-from cl33.runtime.vocabulary import own_tokenizer, scored_bytes
+from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
 from cl33.runtime.weights import Weights
 from cl33.witness.replayed_probe import ReplayedProbe
 
@@ -48,7 +52,7 @@ class Subject:
     @classmethod
     def open(
         cls,
-        source: File | str,
+        source: File | HubModel | str,
         probe: File | None = None,
         device: str = "cpu",
         settings: Settings | None = None,
@@ -106,32 +110,55 @@ class Subject:
         """Returns some of the slice's rows, as the model takes them."""
         return self._once("ids", lambda: self.ids)[rows].to(self.device, torch.int64)
 
-    def plan(self, *cuts: str) -> None:
+    def plan(self, *cuts: str | Edit) -> None:
         """Adds these cuts to the next pass over this slice, so that they share what they can."""
-        self.passes.planned.setdefault(self.slice.name, set()).update(cuts)
+        names = (cut for cut in cuts if isinstance(cut, str))  # A bare function gets its own pass.
+        self.passes.planned.setdefault(self.slice.name, set()).update(names)
 
-    def score(self, cut: str = NATIVE) -> Score:
+    def score(self, cut: str | Edit = NATIVE) -> Score:
         """Measures next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
-        nats = self._scored(cut_named(cut).name)[:, 0]
+        with named(cut) as name:
+            nats = self._scored(name)[:, 0]
         return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0))
 
-    def ratio(self, cut: str) -> Figure:
+    def ratio(self, cut: str | Edit) -> Figure:
         """Returns perplexity under a cut over native perplexity, paired by row."""
         self.plan(NATIVE)
         return self.score(cut).perplexity / self.score().perplexity
+
+    def _usable(self, name: str) -> str:
+        """Returns the name that a cut's results are kept under, or raises why it has none."""
+        cut = None if name == SWAP else cut_named(name)
+        if name != NATIVE and not (cut and cut.module):
+            self.weights.require_record()
+        if cut and cut.function:
+
+            def look(size: int) -> str:
+                batches = self.ids[:, :-1].split(size)
+                return examine(
+                    cut, (self.model.emit(one.to(self.device).long()) for one in batches)
+                )
+
+            found = self._once(cut.name, lambda: self.passes.fitting(self.slice, look))
+            self.passes.cut_hashes[self.slice, cut.name] = found
+        return cut.name if cut else name
 
     def _scored(self, cut: str) -> Sums:
         passes, rows = self.passes, self.slice
         if rows.ids.shape[1] < 2:
             raise IntegrityError(f"{rows.name}: rows of one id have no next token to score")
-        if passes.of(rows, cut).missing():
+        if passes.of(rows, self._usable(cut)).missing():
             self._require_assumptions()
-            self._score_pass({cut, *passes.planned.pop(rows.name, ())})
+            cuts = {cut}
+            for planned in passes.planned.pop(rows.name, ()):
+                with suppress(Exception):  # It is raised again to whoever asks for that cut.
+                    cuts.add(self._usable(planned))
+            self._score_pass(cuts)
         return passes.of(rows, cut).table()
 
     def _score_pass(self, cuts: set[str]) -> None:
         passes, rows = self.passes, self.slice
-        scorer = Scorer(self.model, self.ids, self.device)
+        scorer = Scorer(self.model, self.ids, self.device, modules=self.weights.modules)
         sound = [cut for cut in sorted(cuts) if not passes.results.failed((rows, cut))]
         missing = {cut: passes.of(rows, cut).missing() for cut in sound}
 
@@ -147,11 +174,16 @@ class Subject:
         label = ", ".join(missing) if len(missing) < 4 else f"{len(missing)} cuts"
         passes.run(rows, set().union(*missing.values()), label, step)
 
-    def decode(self, cut: str = NATIVE) -> Decoding:
+    def decode(self, cut: str | Edit = NATIVE) -> Decoding:
         """Reads every position back with the probe, from the record under a cut."""
+        self.weights.require_record()
+        with named(cut) as name:
+            return self._decoded(self._usable(name))
+
+    def _decoded(self, cut: str) -> Decoding:
         rows = self.slice
-        if cut_named(cut).edit == "inner":
-            raise AuditError(f"{cut} is inside the readout, which the probe does not use")
+        if cut_named(cut).edit == "inner" or cut_named(cut).module:
+            raise AuditError(f"{cut} is no cut of the record, which is all that the probe sees")
 
         def emit(batch: list[int]) -> Record:
             return self.weights.probe.emit(self.batch(batch))
@@ -170,6 +202,16 @@ class Subject:
     def read_back(self, record: Record, ids: Tensor) -> Sums:
         """Calls `decode_rows` with this subject's probe."""
         return decode_rows(self.probe, record, ids)
+
+    def record(self, text: str) -> RecordedText:
+        """Returns the operators that the model emits for a text, with the text's tokens."""
+        self.weights.require_record()
+        tokenizer = tokenizer_for(self.passes, assume=True)
+        row = self.on(typed_slice(text, self.model.context, tokenizer))
+        record = self.passes.fitting(row.slice, lambda _: self.model.emit(row.batch([0])))
+        ids = row.slice.ids[0].tolist()
+        Bs, Bq, Bk = (stream[0].cpu() for stream in record)
+        return RecordedText(Bs, Bq, Bk, [spell_in_text(one, tokenizer) for one in ids], ids)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -236,6 +278,7 @@ class Subject:
 
     def switch_gap(self) -> Figure:
         """Returns how far the model's own ops-off switch is from zeroing Bs."""
+        self.weights.require_record()
         if (switch := self.weights.binding.switch) is None:
             raise Unsupported("the model has no ops-off switch of its own")
         self._require_assumptions()

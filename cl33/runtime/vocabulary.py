@@ -28,7 +28,7 @@ from cl33.errors import AuditError, Unsupported
 from cl33.runtime.passes import Passes
 from cl33.runtime.weights import Weights
 
-CURE = f"put its {TOKENIZER_FILE} beside it"
+CURE = f"put its {TOKENIZER_FILE} beside it, as cl33 freeze --tokenizer does"
 # A checkpoint may name its tokenizer under one of these keys, in its config or next to it.
 NAMING_KEYS = ("tokenizer", "tokenizer_name")
 
@@ -38,10 +38,10 @@ def own_tokenizer(weights: Weights) -> Tokenizer | None:
     source = weights.source
     if isinstance(source, str):
         return weights.once("tokenizer", lambda: tokenizer_of(source))
-    name, tree = PurePosixPath(source.name).with_name(TOKENIZER_FILE).as_posix(), source.tree
-    if name not in tree.hashes and not (tree.folder and (tree.folder / name).is_file()):
+    file, tree = source.sibling(TOKENIZER_FILE), source.tree
+    if file.name not in tree.hashes and not (tree.folder and (tree.folder / file.name).is_file()):
         return None
-    return weights.once("tokenizer", lambda: read_tokenizer(tree.verified(name)))
+    return weights.once("tokenizer", lambda: read_tokenizer(file.verified()))
 
 
 def _named_tokenizer(weights: Weights) -> str | None:

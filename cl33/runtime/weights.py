@@ -4,18 +4,20 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from cl33.binding.bindings import Binding, Emit, bind
 from cl33.binding.hub import HubBinding
 from cl33.binding.own import own_probe
-from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, read_checkpoint
+from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, read_checkpoint, read_model
+from cl33.bundle.hub_model import HubModel
 from cl33.bundle.manifest import sha256
 from cl33.bundle.settings import Settings
-from cl33.bundle.tree import File
-from cl33.errors import AuditError, IntegrityError, Unsupported
+from cl33.bundle.tree import CONFIG_FILE, File
+from cl33.errors import AuditError, IntegrityError, NoRecord, Unsupported
 from cl33.measure.devices import available_device, batch_rows, use_true_fp32
 from cl33.measure.protocol import BoundProbe, Decoder
 from cl33.runtime.memo import Memo
@@ -27,13 +29,18 @@ UNTRAINED_SPREAD = 0.02
 
 
 class Weights:
-    """`source` is a checkpoint file, or the name of a plain model on the Hub."""
+    """`source` is a checkpoint file, or a plain model on the Hub, by its name or its pins."""
 
-    def __init__(self, source: File | str, probe: File | None, device: str, settings: Settings):
-        self.source, self.probe_file, self.settings = source, probe, settings
-        self.name = source if isinstance(source, str) else source.name
+    def __init__(
+        self, source: File | HubModel | str, probe: File | None, device: str, settings: Settings
+    ) -> None:
+        self.pinned = source if isinstance(source, HubModel) else None
+        self.source = source if isinstance(source, File) else str(source)
+        self.probe_file, self.settings = probe, settings
+        self.name = source.name if isinstance(source, File) else str(source)
         self.device = available_device(device)
         self.evidence: list[str] = []
+        self.training: dict[str, Any] = {}  # What the checkpoint says of its step, seed and recipe.
         self.testimonies: dict[str, Testimony] = {}  # what the author's script gave for each slice
         self._loaded = Memo()
 
@@ -50,12 +57,26 @@ class Weights:
 
     @property
     def checkpoint(self) -> Checkpoint:
+        if self.pinned:
+            return Checkpoint(self.name, self.modules.state_dict(), {})
         if isinstance(file := self.source, str):
             raise Unsupported(f"{file} is a model on the Hub, with no checkpoint file")
-        return self.once("checkpoint", lambda: read_checkpoint(file.verified(), file.name))
+        return self.once("checkpoint", lambda: read_model(file))
+
+    def require_record(self) -> None:
+        """A ledger's plain model has no operators, and nothing may stand in for them there."""
+        if self.pinned:
+            raise NoRecord(f"{self.pinned.repository} is a plain model, with no operator record")
+
+    @property
+    def modules(self) -> nn.Module:
+        """The module that a cut's names are relative to."""
+        binding = self.binding
+        return binding.network if isinstance(binding, HubBinding) else binding.module
 
     @property
     def probe_checkpoint(self) -> Checkpoint:
+        self.require_record()
         if (file := self.probe_file) is None:
             raise AuditError(f"{self.name}: no probe is named for this checkpoint")
         return self.once("probe file", lambda: read_checkpoint(file.verified(), file.name))
@@ -63,11 +84,15 @@ class Weights:
     @property
     def binding(self) -> Binding:
         def make() -> Binding:
+            if self.pinned:
+                name = f"{self.pinned.repository}@{self.pinned.verified.commit}"
+                return HubBinding(name, self.device)
             if isinstance(self.source, str):
                 return HubBinding(self.source, self.device)
             # A script shows whether the logits are finite. An unused buffer then need not be.
             if BOTTLENECK_SCRIPT not in self.source.tree.hashes:
                 _require_finite(self.checkpoint)
+            self.training = self.checkpoint.training
             return bind(self.source, self.checkpoint, self.device, self.settings)
 
         binding = self.once("binding", make)
@@ -108,6 +133,7 @@ class Weights:
             return {"model": self.binding.sha256}
         tree = self.source.tree
         files = [self.source, *(File(tree, name) for name in code_files(tree))]
+        files += [one] if (one := self.source.sibling(CONFIG_FILE)).name in tree.hashes else []
         files += [self.probe_file] if with_probe and self.probe_file else []
         adapter: Path | None = self.settings.adapter
         return {file.name: file.sha256 for file in files} | (

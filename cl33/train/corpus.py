@@ -3,19 +3,23 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
-from cl33.bundle.slice_making import Ids
-from cl33.bundle.tokenizer import END_OF_TEXT, encode
+from cl33.bundle.slice_making import Ids, document_ids
+from cl33.bundle.tokenizer import SEPARATORS, named_tokenizer, separator
 from cl33.errors import AuditError
 from cl33.train.recipe import LMRecipe
 from cl33.train.sources import documents
 
 HELD_OUT_SHARE = 0.10
 TUNING_SHARE = 0.02
+
+AnyRecipe = TypeVar("AnyRecipe", bound=LMRecipe)
 
 
 @dataclass(frozen=True)
@@ -44,26 +48,46 @@ def split_documents(name: str, texts: list[Ids]) -> Split:
     return Split(*(np.concatenate(part) for part in parts))
 
 
-def tokenise(texts: list[str]) -> list[Ids]:
-    batches = (encode(texts[start : start + 64]) for start in range(0, len(texts), 64))
-    return [np.array([*ids, END_OF_TEXT], np.uint16) for batch in batches for ids in batch]
+def training_tokenizer(name: str) -> Tokenizer:
+    """Loads a user's tokenizer, and fits it to our training: a separator, and no start token."""
+    tokenizer = named_tokenizer(name)
+    if separator(tokenizer) is None:
+        tokenizer.add_special_tokens([SEPARATORS[0]])
+    if tokenizer.num_special_tokens_to_add(is_pair=False):
+        tokenizer.post_processor = None
+    return tokenizer
 
 
 class Corpus:
-    def __init__(self, splits: dict[str, Split]) -> None:
-        self.splits = splits
+    """`tokenizer` is the recipe's own, or None for GPT-2's."""
+
+    def __init__(self, splits: dict[str, Split], tokenizer: Tokenizer | None = None) -> None:
+        self.splits, self.tokenizer = splits, tokenizer
         self.train = np.concatenate([split.train for split in splits.values()])
 
     @classmethod
     def build(cls, recipe: LMRecipe, recipe_folder: Path, packages: Path) -> "Corpus":
-        splits = {}
+        splits, tokenizer = {}, None
+        if name := recipe.tokenizer:
+            local = recipe_folder / name
+            tokenizer = training_tokenizer(str(local) if local.exists() else name)
         seen: set[str] = set()  # A repeated document could be both trained on and held out.
         for source in recipe.sources:
             found = dict.fromkeys(documents(source, recipe_folder, packages))
             texts = [text for text in found if text not in seen]
             seen.update(texts)
-            splits[source.name] = split_documents(source.name, tokenise(texts))
-        return cls(splits)
+            splits[source.name] = split_documents(source.name, document_ids(texts, tokenizer))
+        return cls(splits, tokenizer)
+
+    def fitted(self, recipe: AnyRecipe) -> AnyRecipe:
+        """Gives the model this tokenizer's vocabulary, unless the recipe asks for a larger one."""
+        if self.tokenizer is None:
+            return recipe
+        size, model = 1 + max(self.tokenizer.get_vocab().values()), recipe.model
+        if "vocab_size" in model.model_fields_set and model.vocab_size < size:
+            raise AuditError(f"model.vocab_size must hold the tokenizer's {size:,} tokens")
+        size = model.vocab_size if "vocab_size" in model.model_fields_set else size
+        return recipe.model_copy(update={"model": model.model_copy(update={"vocab_size": size})})
 
     def digest(self) -> str:
         return hashlib.sha256(self.train.tobytes()).hexdigest()

@@ -29,6 +29,7 @@ def fit(
     vocab_size: int,
     settings: Optimiser,
     state_file: Path | None,
+    after_step: Callable[[int], None] = lambda _: None,
 ) -> float:
     """Trains up to `steps`, resuming from `state_file`. Returns the seconds of all its runs."""
     steppers = optimisers(model, vocab_size, settings)
@@ -64,6 +65,7 @@ def fit(
         for stepper in steppers:
             stepper.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        after_step(step + 1)
 
         unsaved = time.monotonic() - last_save
         if state_file and (unsaved >= SAVE_EVERY_SECONDS or step + 1 == steps):

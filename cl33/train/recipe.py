@@ -1,13 +1,16 @@
 """The recipe file: what text to read, what to train on it, and what to freeze."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, RootModel, model_validator
 
 from cl33 import paths
-from cl33.bundle.files import Section, read_toml
+from cl33.bundle.files import Section, read_toml, validate
+from cl33.bundle.folders import DOCUMENT_KINDS, TEXT_FILES
 from cl33.bundle.tokenizer import VOCABULARY
+from cl33.errors import AuditError
 from cl33.model.config import Design, LMConfig, Size
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -16,16 +19,24 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 class Source(Section):
     name: Annotated[str, Field(min_length=1)]
-    folder: Path | None = None  # It is relative to the recipe.
+    folder: Path | None = None  # A folder or a file is relative to the recipe.
+    file: Path | None = None
+    dataset: str | None = None  # ORG/NAME[@REVISION] on the Hub.
     pypi: str | None = None
     debian: str | None = None
-    files: str = "**/*.txt"
+    files: str = TEXT_FILES
     reader: Literal["text", "wordnet", "metamath", "r-novels"] = "text"
+    text_column: str | None = None
+    subset: str | None = None
+    split: str = "train"
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if sum(origin is not None for origin in (self.folder, self.pypi, self.debian)) != 1:
-            raise ValueError("give exactly one of folder, pypi and debian")
+        origins = (self.folder, self.file, self.dataset, self.pypi, self.debian)
+        if sum(origin is not None for origin in origins) != 1:
+            raise ValueError("give exactly one of folder, file, dataset, pypi and debian")
+        if not self.dataset and self.model_fields_set & {"subset", "split"}:
+            raise ValueError("subset and split go with dataset")
         if not self.files or Path(self.files).is_absolute():
             raise ValueError("files is a pattern inside the folder or package, such as **/*.txt")
         return self
@@ -79,6 +90,7 @@ class LMRecipe(Section):
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     sources: Annotated[list[Source], Field(min_length=1)]
+    tokenizer: str | None = None  # A Hub name, or a path relative to the recipe. Default: GPT-2's.
     model: LMConfig = LMConfig()
     lm: LMTraining
 
@@ -88,12 +100,13 @@ class LMRecipe(Section):
             raise ValueError("two sources have the same name")
         if any(phase.context > self.model.context for phase in self.lm.phases):
             raise ValueError("a phase's context is longer than the model's")
-        if self.model.vocab_size < VOCABULARY:
+        if self.model.vocab_size < VOCABULARY and not self.tokenizer:
             raise ValueError(f"model.vocab_size must hold GPT-2's {VOCABULARY:,} tokens")
         return self
 
 
 class Recipe(LMRecipe):
+    design: Design = "whole"
     probe: ProbeTraining
     slices: Slices = Slices()
 
@@ -106,9 +119,35 @@ class ControlsRecipe(LMRecipe):
     heldout_rows: Size  # from each source
 
 
-def read_recipe(path: Path) -> Recipe:
-    """A folder of text stands for the small recipe, with that folder as its one source."""
-    if not path.is_dir():
-        return read_toml(path, Recipe)
-    sources = [Source(name="text", folder=path.absolute())]
-    return read_toml(paths.RECIPES / "small.toml", Recipe).model_copy(update={"sources": sources})
+def read_recipe(
+    path: Path, settings: Path | None = None, column: str | None = None, **changes: object
+) -> Recipe:
+    """`path` is a recipe, or else a corpus, which is trained on by the recipe `settings`.
+
+    `changes` replace the recipe's own keys, unless they are None.
+    """
+    changes = {key: value for key, value in changes.items() if value is not None}
+    source = _corpus_source(path)
+    if settings and not source:
+        raise AuditError(f"{path}: is a recipe itself; with --recipe, name a corpus here")
+    origin = (settings or paths.RECIPES / "small.toml") if source else path
+    data = read_toml(origin, RootModel[dict[str, Any]]).root
+    if isinstance(name := data.get("tokenizer"), str) and (origin.parent / name).exists():
+        data["tokenizer"] = str((origin.parent / name).absolute())
+    recipe = validate(Recipe, data | changes | ({"sources": [source]} if source else {}), origin)
+    sources = [
+        one.model_copy(update={"text_column": column or one.text_column}) for one in recipe.sources
+    ]
+    return recipe.model_copy(update={"sources": sources})
+
+
+def _corpus_source(path: Path) -> dict[str, object] | None:
+    """Returns the one source that a folder, a file of text or a Hub name stands for."""
+    if path.is_dir():
+        return {"name": "text", "folder": path.absolute()}
+    if any(path.suffix.lower() in kind for kind in DOCUMENT_KINDS):
+        return {"name": "text", "file": path.absolute()}
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", path.as_posix()) and path.suffix != ".toml"
+    if is_name and not Path(path.parts[0]).exists():
+        return {"name": "text", "dataset": path.as_posix()}
+    return None

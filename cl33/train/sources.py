@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import quote
 
+from cl33.bundle.documents import hub_documents, is_table, read_documents
 from cl33.bundle.files import read_text
-from cl33.bundle.folders import find_documents
+from cl33.bundle.folders import TEXT_FILES, find_documents
 from cl33.errors import AuditError, first_line
 from cl33.train.recipe import Source
 
@@ -20,12 +21,31 @@ METAMATH_SECTION_CHARACTERS = 12_000
 
 
 def documents(source: Source, recipe_folder: Path, packages: Path) -> list[str]:
-    root = recipe_folder / source.folder if source.folder else _unpacked(source, packages)
-    paths = find_documents(root, source.files)
+    if source.dataset:
+        texts = hub_documents(source.dataset, source.subset, source.split, source.text_column)
+    else:
+        texts = [text for found in _read_files(source, recipe_folder, packages) for text in found]
+    return [text for text in texts if text.strip()]
+
+
+def _read_files(source: Source, recipe_folder: Path, packages: Path) -> Iterable[Iterable[str]]:
+    local = source.folder or source.file
+    root = recipe_folder / local if local else _unpacked(source, packages)
+    if not root.exists():
+        raise AuditError(f"{root}: no such file or folder, for source {source.name}")
+    paths = [root] if root.is_file() else find_documents(root, source.files)
     if not paths:
-        raise AuditError(f"{root}: source {source.name} has no file that matches {source.files}")
-    read = READERS[source.reader]
-    return [text for path in paths for text in read(path) if text.strip()]
+        wanted = (
+            "*.txt, *.md, *.jsonl, *.csv or *.parquet"
+            if source.files == TEXT_FILES
+            else source.files
+        )
+        raise AuditError(f"{root}: source {source.name} has no file that matches {wanted}")
+    # A pattern may take a whole tree of code, in which a .json file is text like any other.
+    has_tables = source.files == TEXT_FILES or source.text_column or all(map(is_table, paths))
+    if source.reader == "text" and has_tables:
+        return (read_documents(path, source.text_column) for path in paths)
+    return map(READERS[source.reader], paths)
 
 
 def _unpacked(source: Source, packages: Path) -> Path:

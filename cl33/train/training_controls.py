@@ -13,6 +13,7 @@ from cl33.bundle.files import read_toml, replacing
 from cl33.bundle.manifest import sha256
 from cl33.bundle.slice_making import FROZEN, spread_rows
 from cl33.bundle.slices import Slice
+from cl33.bundle.tree import TOKENIZER_FILE
 from cl33.errors import AuditError
 from cl33.measure.devices import available_device, device_name, use_true_fp32
 from cl33.model import designs
@@ -51,6 +52,7 @@ def compare_designs(
     digest, where = sha256(recipe_path), available_device(device)
     use_true_fp32()
     corpus = Corpus.build(recipe, recipe_path.parent, work / "packages")
+    recipe, files = corpus.fitted(recipe), [*FILES, *[TOKENIZER_FILE] * bool(recipe.tokenizer)]
     heldout = _heldout_rows(recipe, corpus)
     controls: dict[str, Control] = {}
     for seed in range(recipe.seed, recipe.seed + recipe.seeds):
@@ -60,17 +62,17 @@ def compare_designs(
             staged = staging.folder_of(state)
             kept = save and save / f"{quote(name, safe='')}-seed{seed}"
             if kept:
-                staging.refuse_to_overwrite(kept, FILES, [staged], "save into another folder")
+                staging.refuse_to_overwrite(kept, files, [staged], "save into another folder")
             torch.manual_seed(seed)
             model = designs.build(design, recipe.model).to(where)
             seconds = fit_lm(model, seeded, corpus, state)
-            subject = save_lm(staged, model, recipe, device)
+            subject = save_lm(staged / CHECKPOINT, model, seeded, corpus, device)
             with replacing(staged / FROZEN) as scratch:
                 np.save(scratch, heldout)
             perplexities = _perplexities(subject.on(Slice("held-out rows", heldout)), CUTS[design])
             run = Run(seed=seed, minutes=round(seconds / 60, 1), **perplexities)
             if kept:
-                staging.copy_out(staged, kept, FILES)
+                staging.copy_out(staged, kept, files)
             empty = Control(design=design, parameters=designs.count_parameters(model), runs=[])
             controls.setdefault(name, empty).runs.append(run)
             say(f"{name}, seed {seed}: perplexity {run.perplexity:.2f}, {run.minutes} min")

@@ -61,6 +61,8 @@ def test_a_faulty_adapter_is_never_a_pass(foreign, adapter, old, new, row, verdi
     rewrite(adapter, old, new)
     if row == "record_only":
         rewrite(adapter, "class Adapter", "probe_input = []\n\n\nclass Adapter")
-        rewrite(adapter, "return probe", "return lambda x: probe(x) + probe_input[-1].reshape(-1, 1)")
+        rewrite(
+            adapter, "return probe", "return lambda x: probe(x) + probe_input[-1].reshape(-1, 1)"
+        )
     found = audit(foreign, "--trust-code", f"--adapter={adapter}", "-k", f"{row}-at_").rows[row]
     assert found["verdict"] == verdict and cause in found["detail"]

@@ -3,7 +3,11 @@ import shutil
 import pytest
 import torch
 
-from tests.support import CHAT, ROOT, audit, checkpoint_of, cl33
+from cl33.api import open_bundle
+from cl33.bundle.checkpoints import save_checkpoint
+from cl33.model.lm import OperatorLM
+from tests import families
+from tests.support import CHAT, ROOT, TINY, audit, checkpoint_of, cl33
 
 
 @pytest.fixture
@@ -43,3 +47,18 @@ def test_from_weights_and_text_to_an_audit(tokenizer, weights_and_code, tmp_path
     result = audit(folder, "--trust-code", "-m", "core")
     assert result.having("pass") >= {"swap", "native", "top1-a", "top1-b", "card-a", "total-top1"}
     assert result.having("fail", "error") <= {"floor", "readable"}
+
+
+def test_freeze_records_a_tokenizer_and_cuts_the_slices_with_it(tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    config = TINY.model_copy(update={"vocab_size": families.VOCABULARY})
+    save_checkpoint(folder / "lm.pt", OperatorLM(config), config, 0)
+    (tmp_path / "held.csv").write_text("body\n" + "".join(f"the work {n}\n" for n in range(99)))
+    for family in ("llama2", "gpt2"):
+        families.tokenizer_of(family).save(str(tmp_path / f"{family}.json"))
+    freeze = ("freeze", folder, "--heldout-text", tmp_path / "held.csv", "--text-column", "body")
+    cl33(*freeze).assert_one_line("--tokenizer")
+    assert cl33(*freeze, "--tokenizer", tmp_path / "llama2.json").code == 0
+    subject = open_bundle(folder).subject(slice="frozen")
+    assert subject.tokenizer.decode(subject.ids[0].tolist(), False).startswith("<s> work 0</s>")
+    cl33(*freeze, "--tokenizer", tmp_path / "gpt2.json").assert_one_line("exists with other tokens")

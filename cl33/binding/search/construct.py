@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from cl33.binding.search.runner import Runner, runner_of_forward, sample_ids
-from cl33.bundle.checkpoints import Checkpoint, load_strictly, without_initialising
+from cl33.bundle.checkpoints import NO_CONFIG, Checkpoint, load_strictly, without_initialising
 from cl33.errors import AuditError, first_line
 from cl33.witness.code import SCRIPTS, Code
 
@@ -24,9 +24,9 @@ Recipe = tuple[Callable[[], Any], set[str]]  # how to build, and the config keys
 def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple[Runner, str]:
     """Returns the runnable model, and a sentence on how it was built."""
 
-    def running(module: nn.Module) -> Runner:
+    def running(module: nn.Module, stored: Checkpoint) -> Runner:
         with code.active():
-            load_strictly(module.float(), checkpoint)
+            load_strictly(module.float(), stored)
             return runner_of_forward(module.to(device), code, device)
 
     problems: list[str] = []
@@ -38,8 +38,9 @@ def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple
                 with code.active(), without_initialising():
                     module = build()
                 # Parts of the model can be built too, and are not worth a mention.
-                if module.state_dict().keys() & checkpoint.state.keys():
-                    found.append((running(module), keys))
+                forms = (checkpoint, checkpoint.without_wrapper())
+                if fitting := [one for one in forms if module.state_dict().keys() & one.state]:
+                    found.append((running(module, fitting[0]), keys))
                     break
             except AuditError as error:
                 problems.append(str(error))
@@ -48,7 +49,8 @@ def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple
                     problems.append(f"{kind.__name__}: {type(error).__name__}: {first_line(error)}")
     if not found:
         causes = "; ".join(list(dict.fromkeys(problems))[:4]) or "none has its state dict's keys"
-        raise AuditError(f"no class in the bundle's code loads it ({causes})")
+        cure = "" if checkpoint.config else f": {NO_CONFIG}"
+        raise AuditError(f"no class in the bundle's code loads it{cure} ({causes})")
 
     runner, keys = found[0]
     ids = sample_ids(2, 9, runner.vocab_size, device)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import chain
 
+from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.report.notation import visible
 from cl33.report.render import controls, words
 from cl33.report.render.findings import NO, UNCOUNTED, UNKNOWN, YES, Finding, findings
@@ -27,18 +28,18 @@ def review_block(report: Report) -> list[str]:
     """Stands on its own in a review, and has at most BLOCK_LINES lines."""
     bundle = report.bundle
     head = [
-        f"## Claim audit of {_text(bundle.name)}",
+        f"## Claim audit of {escaped(bundle.name)}",
         f"*{words.TITLE}*, by {words.AUTHOR}, DOI {words.DOI}."
-        f" {_text(words.which_weights(report))}",
+        f" {escaped(words.which_weights(report))}",
         "",
-        f"**{_text(words.verdict_sentence(report))}**",
+        f"**{escaped(words.verdict_sentence(report))}**",
         "",
     ]
     revision = f"{bundle.repository} at {bundle.revision}" if bundle.revision else "none pinned"
     weights = [
-        f"{_text(name)} {_code(digest)}"
+        f"{escaped(name)} {_code(digest)}"
         for name, digest in bundle.files.items()
-        if name.endswith((".pt", ".pth", ".bin", ".safetensors"))
+        if name.endswith(WEIGHT_SUFFIXES)
     ]
     versions = [
         f"{name} {value}"
@@ -49,12 +50,12 @@ def review_block(report: Report) -> list[str]:
     alerts = words.failures(report) + words.explanations(report, "caution")
     more = f" And {len(alerts) - 2} more, below." if len(alerts) > 2 else ""
     facts = [
-        *([f"- **Read first:** {_text('. '.join(alerts[:2]))}.{more}"] if alerts else []),
-        *([f"- {_text(' '.join(counts))}"] if counts else []),
-        f"- Revision: {_text(revision)}. Ledger: {_text(bundle.ledger)}"
+        *([f"- **Read first:** {escaped('. '.join(alerts[:2]))}.{more}"] if alerts else []),
+        *([f"- {escaped(' '.join(counts))}"] if counts else []),
+        f"- Revision: {escaped(revision)}. Ledger: {escaped(bundle.ledger)}"
         f" {_code(bundle.ledger_sha256[:12] or 'not hashed')}.",
         f"- SHA-256 of the weights: {', '.join(weights) or 'none were read'}",
-        f"- Versions: {_text(', '.join(versions))}",
+        f"- Versions: {escaped(', '.join(versions))}",
         f"- To repeat the run: {_code(report.command or 'not recorded')}",
     ]
     return head + _claims(report, BLOCK_LINES - len(head) - len(facts) - 1) + facts
@@ -70,7 +71,7 @@ def _claims(report: Report, room: int) -> list[str]:
     while sum(map(len, claims)) >= room:
         claims.pop()
     rest = [f"{one.claim}: {one.verdict}." for one in summaries if one not in judged[: len(claims)]]
-    return [*chain(*claims), *_bullets([" ".join(rest)] if rest else [])]
+    return [*chain(*claims), *bullets([" ".join(rest)] if rest else [])]
 
 
 def _by_answer(found: list[Finding]) -> list[list[Finding]]:
@@ -82,37 +83,39 @@ def _claim(report: Report, summary: ClaimSummary, groups: list[list[Finding]]) -
     """The verdict, and one line for each group of findings that share an answer."""
     caveats = f" ({'; '.join(summary.caveats)})" if summary.caveats else ""
     statement = f" {summary.statement}." if summary.statement else ""
-    lines = [f"- **{_text(summary.claim)}: {summary.verdict}**{_text(f'{caveats}.{statement}')}"]
+    lines = [
+        f"- **{escaped(summary.claim)}: {summary.verdict}**{escaped(f'{caveats}.{statement}')}"
+    ]
     for group in groups:
         told = " · ".join(f"{one.label}: {one.evidence}" for one in group)
-        lines.append(f"  - *{_ANSWERS[group[0].answer]}:* {_text(told)}")
+        lines.append(f"  - *{_ANSWERS[group[0].answer]}:* {escaped(told)}")
     scale = words.for_scale(report, summary)
-    return lines + ([f"  - {_text(scale)}"] if scale else [])
+    return lines + ([f"  - {escaped(scale)}"] if scale else [])
 
 
 def _folds(report: Report) -> dict[str, list[str]]:
     folds = {
-        heading: _table(words.COLUMNS, map(words.cells, rows))
+        heading: table(words.COLUMNS, map(words.cells, rows))
         for heading, rows in words.sections(report, words.CLAIMS_FIRST).items()
     }
     if recorded := report.training_controls:
-        table = _table(controls.COLUMNS, controls.table(recorded))
-        folds[controls.HEADING] = [_text(controls.method(recorded)), "", *table]
+        lines = table(controls.COLUMNS, controls.table(recorded))
+        folds[controls.HEADING] = [escaped(controls.method(recorded)), "", *lines]
     causes = words.explanations(report, "caution", "inconclusive", "not-replicated", "unmeasured")
     return {
-        "Failures": _bullets(words.failures(report)),
+        "Failures": bullets(words.failures(report)),
         **folds,
-        "Notes": _bullets(causes + words.remarks(report)),
-        "Not testable from the release": _bullets(words.coverage_lines(report)),
-        "Hashes": [f"- {_text(name)} {_code(sha)}" for name, sha in report.bundle.files.items()],
+        "Notes": bullets(causes + words.remarks(report)),
+        "Not testable from the release": bullets(words.coverage_lines(report)),
+        "Hashes": [f"- {escaped(name)} {_code(sha)}" for name, sha in report.bundle.files.items()],
     }
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     """Escapes a user's text, so that nothing in it becomes markup, a link or a mention."""
-    escaped = re.sub(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
-    escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"@|:(?=//)|(?<=www)\.", "\\g<0>&#8203;", escaped)
+    text = re.sub(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", visible(text))
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"@|:(?=//)|(?<=www)\.", "\\g<0>&#8203;", text)
 
 
 def _code(text: str) -> str:
@@ -122,10 +125,10 @@ def _code(text: str) -> str:
     return f"{fence}{space}{visible(text)}{space}{fence}"
 
 
-def _bullets(items: list[str]) -> list[str]:
-    return [f"- {_text(item)}" for item in items]
+def bullets(items: list[str]) -> list[str]:
+    return [f"- {escaped(item)}" for item in items]
 
 
-def _table(columns: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> list[str]:
-    head, *body = (f"| {' | '.join(map(_text, cells))} |" for cells in (columns, *rows))
+def table(columns: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> list[str]:
+    head, *body = (f"| {' | '.join(map(escaped, cells))} |" for cells in (columns, *rows))
     return [head, "|" + "---|" * len(columns), *body]

@@ -1,6 +1,5 @@
 """One self-contained page for a reviewer to attach: the summary, then a section for each claim."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,29 +43,34 @@ class Section:
         return self.summary.verdict not in words.UNJUDGED
 
 
-def render_page(report: Report) -> str:
-    environment = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, not matplotlib
-        plots = make_plots(report)
+
+
+def render_page(report: Report) -> str:
+    plots = make_plots(report)
     sections = [_section(report, summary, plots) for summary in summarise(report)]
     placed = {row.id for one in sections for row in one.figures + one.own_figures + one.controls}
     rest = report.model_copy(update={"rows": [row for row in report.rows if row.id not in placed]})
-    return environment.get_template("page.html.jinja").render(
-        report=report,
-        sections=sections,
-        other_results=words.sections(rest, words.CLAIMS_FIRST),
-        tokens=_tokens(report.passage) if report.passage else [],
-        passage_part=CLAIM_2,
-        words=words,
-        results=results,
-        controls=controls,
+    return (
+        templates()
+        .get_template("page.html.jinja")
+        .render(
+            report=report,
+            sections=sections,
+            other_results=words.sections(rest, words.CLAIMS_FIRST),
+            tokens=_tokens(report.passage) if report.passage else [],
+            passage_part=CLAIM_2,
+            words=words,
+            results=results,
+            controls=controls,
+        )
     )
 
 

@@ -1,9 +1,12 @@
-"""The page's plots, as inline SVG in black and grey. A plot with no measured row is left out."""
+"""The page's plots, as inline SVG that reads in grey too. A plot with no data is left out."""
 
 import io
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import matplotlib
@@ -11,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from cl33.report.comparison import StepFigures
 from cl33.report.notation import figure_text, visible
 from cl33.report.render.results import subject_label
 from cl33.report.schema import Report, Row
@@ -26,6 +30,7 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
 }
 LABEL_LENGTH = 24
+LINE_STYLES = ("ko-", "C1s--", "C0^:", "C2D-.", "C4v-", "C5x--")
 DOSE = re.compile(r"Bs_times_([\d.]+)")
 
 
@@ -61,9 +66,32 @@ def make_plots(report: Report) -> list[Plot]:
         for row in rows
         if first and row.slice == first.slice and row.checkpoint in (None, first.checkpoint)
     ]
-    with matplotlib.rc_context(STYLE):
-        plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows), _tape(rows)]
+    plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows), _tape(rows)]
     return [plot for plot in plots if plot]
+
+
+def training_plots(points: list[StepFigures], titles: dict[str, str]) -> list[Plot]:
+    """Draws each figure against the step. The runs of one group share a style of line."""
+    groups = list(dict.fromkeys(point.group for point in points))
+
+    def draw(key: str, axes: Axes) -> None:
+        labelled = {}
+        for (group, _), some in groupby(points, lambda point: (point.group, point.run)):
+            curve = [(point.step, point.figures[key]) for point in some if key in point.figures]
+            style = LINE_STYLES[groups.index(group) % len(LINE_STYLES)]
+            if curve:
+                (labelled[group],) = axes.plot(*zip(*curve, strict=True), style, markersize=4)
+        _log_axis(axes, "y")
+        axes.set(xlabel="step", ylabel="log scale")
+        axes.locator_params(axis="x", integer=True)
+        labels = [visible(group)[-LABEL_LENGTH:] for group in labelled]
+        axes.legend(labelled.values(), labels, frameon=False)
+
+    return [
+        Plot("", title, "One line for each run.", _svg(partial(draw, key), 9))
+        for key, title in titles.items()
+        if any(key in point.figures for point in points)
+    ]
 
 
 def _of(rows: list[Row], *claims: str) -> list[Row]:
@@ -196,6 +224,12 @@ def _log_axis(axes: Axes, name: str) -> None:
 
 def _svg(draw: Callable[[Axes], None], lines: float) -> str:
     """Runs `draw` on a figure that is tall enough for so many lines of text."""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, not matplotlib.
+        return _drawn(draw, lines)
+
+
+def _drawn(draw: Callable[[Axes], None], lines: float) -> str:
     height = 0.7 + 0.25 * lines
     figure = Figure((WIDTH, height))
     axes = figure.add_subplot()

@@ -64,6 +64,9 @@ def which_weights(report: Report) -> str:
     bundle = report.bundle
     pinned = f"{bundle.repository} at {(bundle.revision or '')[:7]}"
     nothing = "This run reproduces nothing of the paper."
+    if not bundle.has_operators:
+        models = listed(list(report.bindings) or ["a plain model"])
+        return f"Weights: {models}, with no operators. {nothing}"
     if bundle.is_published_release:
         weights = f"the published release, {pinned}, checked against our pinned hashes."
     elif bundle.name == PUBLISHED:
@@ -115,6 +118,7 @@ def verdict_sentence(report: Report) -> str:
     if any(one.verdict != "holds" for one in judged):
         return f"Nothing failed, but {claims}"
     whole = set(HEADLINES) <= {one.claim for one in judged}
+    whole = whole or not (report.bundle.has_operators or is_selection(report))
     return f"PASS: {claims}" if whole else f"Nothing failed in this selection: {claims}"
 
 

@@ -1,0 +1,60 @@
+"""`cl33 compare`, which says whether runs really differ."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cl33.bundle.files import write_text
+from cl33.cli.common import (
+    Adapter,
+    AsJson,
+    BatchRows,
+    Device,
+    HtmlFile,
+    MarkdownFile,
+    Resume,
+    TrustCode,
+    require_own_files,
+    settings,
+    show,
+)
+from cl33.errors import AuditError
+
+
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(help="Bundles, checkpoints or reports. NAME=A,B makes a group of seeds."),
+    ],
+    slice_file: Annotated[
+        Path | None, typer.Option("--slice", help="Score all weights on this .npy.")
+    ] = None,
+    claims: Annotated[
+        list[Path] | None, typer.Option(help="A file or folder of your own claims and cuts.")
+    ] = None,
+    markdown: MarkdownFile = None,
+    html: HtmlFile = None,
+    device: Device = "cpu",
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+    adapter: Adapter = None,
+    batch_rows: BatchRows = None,
+    resume: Resume = None,
+) -> None:
+    """Give each shared figure's difference with its interval. The first run is the yardstick."""
+    from cl33.comparing.sources import Measuring, read_runs
+    from cl33.report.comparison import compare_runs
+    from cl33.report.render import comparison
+
+    inputs = [Path(name) for run in runs for name in (run, *run.partition("=")[2].split(","))]
+    require_own_files([markdown, html], [*inputs, *(claims or ()), slice_file])
+    if absent := [path for path in claims or () if not path.exists()]:
+        raise AuditError(f"{absent[0]}: no such file or folder of claims")
+    chosen = settings(trust_code, adapter, batch_rows, resume)
+    found = compare_runs(read_runs(runs, Measuring(device, chosen, slice_file, claims or ())))
+    if markdown:
+        write_text(markdown, comparison.render_markdown(found))
+    if html:
+        write_text(html, comparison.render_page(found))
+    show(found.model_dump(mode="json"), as_json, comparison.terminal_lines(found))

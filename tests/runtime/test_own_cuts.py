@@ -1,0 +1,173 @@
+"""Cuts that users write, and cuts of a named module."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
+
+from cl33.api import AuditError, Bundle, Settings, cut, open_bundle
+from cl33.bundle.download import hub_file
+from cl33.model.lm import OperatorLM
+from tests.support import ROOT, audit, cl33, ledger_of
+
+EXAMPLE = ROOT / "examples" / "distilgpt2"
+
+
+def zero_bs(record):
+    return record._replace(Bs=0 * record.Bs)
+
+
+@pytest.fixture
+def subject(tiny):
+    return open_bundle(tiny).subject(slice="frozen")
+
+
+def test_a_function_is_a_cut_wherever_a_name_is(tiny, subject, frozen_release):
+    foreign = open_bundle(frozen_release, trust_code=True).subject(slice="frozen")
+    for one in (subject, foreign):
+        assert one.ratio(zero_bs) == pytest.approx(one.ratio("ops_off"), rel=1e-5)
+    heldout = open_bundle(tiny).subject(slice="heldout")
+    assert heldout.decode(zero_bs).top1 == heldout.decode("ops_off").top1 < heldout.decode().top1
+
+
+def test_a_function_that_reads_a_variable_or_is_defined_again_is_measured_again(subject):
+    def scaled(record):
+        record.Bs.mul_(factor)
+        return record
+
+    for factor in (0.5, 0.25):
+        cut("mine")(scaled)
+        assert subject.ratio(scaled) == subject.ratio("mine") == subject.ratio(f"Bs_times_{factor}")
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda record: record, "changes nothing"),
+        (lambda record: record._replace(Bs=record.Bs[:, :, :1]), "changes the shape of Bs"),
+        (lambda record: record.Bs, "returned a Tensor"),
+        (lambda record: None, "returned a NoneType"),
+        ("zero:readout.towr", "nearest are readout.tower"),
+        ("zero:emitter.backbone.layers", "changes nothing"),
+        ("nameless", "add the file that registers it"),
+    ],
+)
+def test_a_cut_that_is_none_gives_no_figure(subject, edit, cause):
+    with pytest.raises(AuditError, match=cause):
+        subject.ratio(edit)
+
+
+def test_a_built_in_name_is_not_taken():
+    for name in ("ops_off", "Bs_times_2", "swap", zero_bs):
+        with pytest.raises(AuditError):
+            cut(name)
+
+
+def test_a_registered_cut_resumes_until_what_it_does_changes(tiny, tmp_path):
+    def run(factor):
+        cut("dose")(lambda record: record._replace(Bs=factor * record.Bs))
+        subject = Bundle.open(tiny, None, Settings(resume=tmp_path)).subject(slice="frozen")
+        return subject.score("dose").perplexity, bool(subject.passes.resumed)
+
+    first, again, other = run(0.5), run(0.5), run(0.1)
+    assert again == (first[0], True) and not first[1] and not other[1] and other[0] > first[0]
+
+
+def test_a_registered_cut_is_gated(mine, tmp_path):
+    source = "from cl33.api import cut\ncut('gated')(lambda r: r._replace(Bs={} * r.Bs))"
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["gated"] = {**ledger["rows"]["cut"], "of": "gated"}
+    baseline, outcomes = tmp_path / "baseline.json", []
+    for place, factor in enumerate((0.5, 0.5, 0.4)):
+        (path := tmp_path / f"gated_cuts_{place}.py").write_text(source.format(factor))
+        option = "--baseline" if place else "--claims-json"
+        outcomes.append(audit(mine, path, "-k", "gated", f"{option}={baseline}").code)
+    assert outcomes == [0, 0, 1]
+
+
+def test_an_ablation_table_is_not_settled_on_a_model_that_sees_later_tokens(mine, monkeypatch):
+    with ledger_of(mine) as ledger:
+        entry = {"checkpoint": "lm", "slice": "frozen"}
+        ledger["rows"] = {
+            "causal": {**entry, "claim": "integrity.causal", "at_most": 1e-4},
+            "tower": {
+                **entry,
+                "claim": "ablation.ratio",
+                "of": "zero:readout.tower",
+                "at_least": 2,
+            },
+        }
+
+    def verdict():
+        return audit(mine, "--device=cpu").report["summary"][-1]["verdict"]
+
+    def peeking(lm, ids):  # It leaks at one late position, which the quick check does not reach.
+        ids = ids.clone()
+        ids[:, 20:21] = ids[:, -1:]
+        return emit(lm, ids)
+
+    emit = OperatorLM.emit
+    assert verdict() == "holds"
+    monkeypatch.setattr(OperatorLM, "emit", peeking)
+    assert verdict() == "not settled"
+
+
+@pytest.fixture(scope="module")
+def example():
+    try:
+        hub_file("distilbert/distilgpt2", "config.json")
+    except AuditError as error:
+        pytest.skip(f"needs the Hub: {error}")
+    return audit(EXAMPLE, "--device=cpu", "-k", "not causal")
+
+
+@torch.no_grad()
+def test_the_example_ledgers_figures_are_those_of_plain_hooks(example):
+    network = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    ids, layers = torch.from_numpy(np.load(EXAMPLE / "frozen.npy")).long(), network.transformer.h
+
+    def perplexity(module, hook):
+        with module.register_forward_hook(hook):
+            logits = network(ids[:, :-1]).logits.flatten(0, 1)
+        return F.cross_entropy(logits, ids[:, 1:].flatten()).exp().item()
+
+    intact = perplexity(layers[0], lambda *_: None)
+    zeroed = perplexity(layers[0].mlp, lambda _, __, out: 0 * out)
+    averaged = perplexity(
+        layers[5].attn, lambda _, __, out: (0 * out[0] + out[0].mean((0, 1)), None)
+    )
+    truth = [intact, zeroed / intact, averaged / intact]
+    keys = ("intact", "first-mlp-zeroed", "last-attention-averaged")
+    assert [example.rows[key]["measured"] for key in keys] == pytest.approx(truth, rel=1e-4)
+    assert example.code == 0 and all(example.rows[key]["interval"] for key in keys)
+    assert "distilbert/distilgpt2/model.safetensors" in example.report["bundle"]["files"]
+
+
+def test_a_plain_model_has_no_record_and_must_match_its_pins(example, tmp_path):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "plain")
+    with ledger_of(folder) as ledger:
+        entry, pins = {"checkpoint": "lm", "slice": "frozen"}, dict(ledger["checkpoints"]["lm"])
+        ledger["rows"] = {
+            "floor": {**entry, "claim": "bottleneck.floor", "at_least": 1.5},
+            "swap": {**entry, "claim": "bottleneck.no_bypass", "at_most": 1e-4},
+            "top1": {**entry, "claim": "transcript.floor", "at_least": 0.1},
+            "tape": {**entry, "claim": "tape.longest", "of": "fp32"},
+            "size": {
+                "claim": "integrity.checkpoint",
+                "checkpoint": "lm",
+                "of": "vocabulary",
+                "printed": "50257",
+            },
+        }
+    result = audit(folder, "--device=cpu")
+    assert result.having("unmeasured") == {"floor", "swap", "top1", "tape"}
+    assert {one["verdict"] for one in result.report["summary"]} == {"unmeasured"}
+    for change, cause in (({"sha256": "0" * 64}, "do not match"), ({"revision": "main"}, "freeze")):
+        with ledger_of(folder) as ledger:
+            ledger["checkpoints"]["lm"] = pins | change
+        row = audit(folder, "-k", "size").rows["size"]
+        assert row["verdict"] == "error" and cause in row["detail"]
+    assert f"at {pins['revision']}" in cl33("freeze", folder).out
