@@ -74,8 +74,8 @@ def item_case(item: pytest.Item) -> Case | None:
 
 
 def pass_key(case: Case) -> PassKey:
-    """The headline claims get a pass of their own, so that they do not wait for the controls."""
-    return case.entry.checkpoint, case.entry.slice, case.device, _rank(case) < len(HEADLINE_PARTS)
+    """Each headline part gets a pass of its own, so that it waits for nothing that comes later."""
+    return case.entry.checkpoint, case.entry.slice, case.device, _rank(case)
 
 
 def _rank(case: Case) -> int:
@@ -91,6 +91,9 @@ def pytest_collection_modifyitems(
     if state.declared:
         _report_mismatches(session, items)
     yield  # Other plugins deselect by -k and -m here.
+    if state.bundle.settings.quick:
+        config.hook.pytest_deselected(items=[item for item in items if not _is_previewed(item)])
+        items[:] = filter(_is_previewed, items)
 
     checkpoints = {name: place for place, name in enumerate(state.bundle.ledger.checkpoints)}
 
@@ -104,6 +107,18 @@ def pytest_collection_modifyitems(
     for case in filter(None, map(item_case, items)):
         cuts = {case.entry.of if cut == CUT_NAMED_BY_ENTRY else cut for cut in case.claim.cuts}
         state.planned.setdefault(pass_key(case), set()).update(filter(None, cuts))
+
+
+def _is_previewed(item: pytest.Item) -> bool:
+    """A preview has the core figures that a sample can estimate, and none of the checks."""
+    case = item_case(item)
+    return bool(
+        case
+        and case.core
+        and case.kind == "measurement"
+        and case.entry.at_most is None
+        and case.claim.limit is None
+    )
 
 
 def _report_mismatches(session: pytest.Session, items: list[pytest.Item]) -> None:

@@ -11,12 +11,12 @@ from cl33.audit.facts import Facts
 from cl33.audit.gating import Gate
 from cl33.audit.receipt import make_report
 from cl33.audit.state import State
-from cl33.catalogue import KINDS, MEASURING
+from cl33.catalogue import HEADLINE_PARTS, KINDS, MEASURING
 from cl33.errors import AuditError
 from cl33.report.render import write_outputs
 from cl33.report.render.terminal import report_lines
-from cl33.report.schema import Omitted, Report, Row
-from cl33.report.summary import decides_a_claim, part_of, strict_problems
+from cl33.report.schema import BundleFacts, Omitted, Report, Row
+from cl33.report.summary import decides_a_claim, part_of, strict_problems, summarise
 
 
 class Controller:
@@ -28,6 +28,7 @@ class Controller:
         self.facts = Facts()
         self.problems: list[str] = []
         self.lines: list[str] = []
+        self.unannounced = set(HEADLINE_PARTS)
 
     def _note_collected(self, node_ids: list[str]) -> None:
         self.collected |= {case.row_id: case for case in map(self.state.case_of, node_ids) if case}
@@ -59,6 +60,28 @@ class Controller:
             if self.gate:
                 self.gate.fail_if_regressed(report, row, self.facts)
         yield
+        if report.when == "teardown" and (case := self.state.case_of(report.nodeid)):
+            self._announce_if_settled(case.claim.part)
+
+    def _announce_if_settled(self, part: str) -> None:
+        """Gives a headline verdict as soon as its last test has run, if more are to come."""
+        reporter = self.config.pluginmanager.get_plugin("terminalreporter")
+        if not reporter or part not in self.unannounced or self.config.option.quick:
+            return
+        done = self.rows.keys() | self.without_gpu
+        due = [case for name, case in self.collected.items() if name not in done]
+        if any(case.claim.part == part and case.kind == "measurement" for case in due):
+            return
+        self.unannounced.remove(part)
+        so_far = Report(
+            bundle=BundleFacts(name="", has_operators=self.state.bundle.has_operators),
+            rows=list(self.rows.values()),
+            slices=self.facts.slices,
+            omitted=self._omitted({case.key for case in self.collected.values()}),
+        )
+        found = [one for one in summarise(so_far) if one.claim == part and one.rows]
+        if found and any(case.kind in MEASURING for case in due):
+            reporter.write(f" {part} so far: {found[0].verdict}\n", flush=True)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from cl33.audit.state import STATE, State
+from cl33.catalogue import HEADLINE_PARTS
 from cl33.cuts import OPS_OFF
 
 _TOLD = pytest.StashKey[bool]()
@@ -25,12 +26,13 @@ def announce_duration(config: pytest.Config) -> None:
     if config.stash.get(_TOLD, False) or worker != "gw0":
         return
     config.stash[_TOLD] = True
-    if operations := _operations(state):
+    if not config.option.quick and (operations := _operations(state)):
         from cl33.measure.backend import product_rates
 
         minutes = operations / (_EFFICIENCY * max(product_rates().values())) / 60
         words = [f"expect about {max(1, round(minutes))} min on this CPU, after any download."]
         words += [] if "core" in config.option.markexpr else ["-m core is the short audit."]
+        words += ["--quick is a preview."]
         words += [] if config.option.resume else ["--resume DIR keeps what is done."]
         print("\ncl33:", *words, file=sys.stderr)
 
@@ -45,7 +47,7 @@ def _operations(state: State) -> float:
     """Counts two operations for each weight and token, in each planned pass on the CPU."""
     ledger = state.bundle.ledger
     total = 0.0
-    for (checkpoint, name, device, is_headline), cuts in state.planned.items():
+    for (checkpoint, name, device, place), cuts in state.planned.items():
         if device != "cpu" or not checkpoint or not name:
             continue
         size, rows = _size(state, ledger.checkpoints[checkpoint].file), ledger.slices[name]
@@ -56,7 +58,9 @@ def _operations(state: State) -> float:
         tokens += _size(state, file) // _BYTES_AN_ID.get(file[-3:], 4) if file else 0
         # Each cut runs the emitter and the head. Ops-off and the swap test usually need no head.
         halves = 2 * len(cuts) - len(cuts & {OPS_OFF, "swap"})
-        halves += 2 * (is_headline and file.endswith(".npz"))  # A held-out slice is decoded.
+        halves += 2 * (
+            place < len(HEADLINE_PARTS) and file.endswith(".npz")
+        )  # A held-out slice is decoded.
         runs = halves * tokens / rows.every
         runs += _CAUSALITY_TOKENS * ("swap" in cuts and file.endswith(".npy"))
         total += 2 * _SHARE * size / 4 * runs

@@ -47,7 +47,7 @@ def claim_case(request: pytest.FixtureRequest) -> Case:
 
 @pytest.fixture
 def expected(request: pytest.FixtureRequest, claim_case: Case) -> Expected:
-    request.node.stash[EXPECTED] = checker = Expected(claim_case)
+    request.node.stash[EXPECTED] = checker = Expected(claim_case, request.config.option.quick)
     return checker
 
 

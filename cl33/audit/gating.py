@@ -20,6 +20,8 @@ NOTHING_COMPARED = "no measured figure of this run could be compared with the ba
 class Gate:
     def __init__(self, config: pytest.Config, state: State, path: Path) -> None:
         self.config, self.state, self.path = config, state, path
+        if config.option.quick:
+            raise AuditError(f"{path}: --quick is a preview, and cannot be gated; leave one out")
         self.baseline = read_baseline(path, state.bundle.ledger.name)
         if any(getattr(config.option, name, None) for name in _LISTING_OPTIONS):
             raise AuditError(f"{path}: --baseline needs a run, and this command only lists things")

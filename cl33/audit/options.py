@@ -30,6 +30,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--batch-rows", type=int, metavar="N", help="rows in a batch (default: by device)")
     add("--resume", type=Path, metavar="DIR", help="keep per-row sums there, and reuse them")
     add("--exhaustive", action="store_true", help="test causality at every split")
+    add("--quick", action="store_true", help="preview the core figures on a sample; judge nothing")
     add("--baseline", type=Path, metavar="FILE", help="fail on a regression against this report")
     add("--claims-json", type=Path, metavar="FILE", help="write the receipt")
     add("--claims-md", type=Path, metavar="FILE", help="write the table as Markdown")
@@ -58,6 +59,7 @@ def open_bundle(config: pytest.Config) -> Bundle:
         batch_rows=option.batch_rows,
         resume=path_option(config, "resume"),
         exhaustive=option.exhaustive,
+        quick=option.quick,
     )
     default = config.getini("cl33_bundle") or REFERENCE
     if default not in (REFERENCE, PUBLISHED):
@@ -103,7 +105,8 @@ def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
         if value := getattr(option, name):
             words += [f"--{name.replace('_', '-')}", str(value)]
     words += [word for device in option.device or () for word in ("--device", device)]
-    flags = ("trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive", "strict")
+    flags = ["trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive"]
+    flags += ["strict", "quick"]
     words += [f"--{name.replace('_', '-')}" for name in flags if getattr(option, name)]
     words += ["-k", option.keyword] if option.keyword else []
     words += ["-m", option.markexpr] if option.markexpr else []

@@ -29,6 +29,7 @@ def make_report(
     )
     report = Report(
         bundle=_bundle_facts(bundle, rows, facts.files),
+        preview=bundle.settings.quick,
         rows=rows,
         coverage=[CoverageEntry(id=key, **entry.model_dump()) for key, entry in coverage.items()],
         training_controls=recorded_controls() if bundle.has_operators else None,

@@ -10,8 +10,8 @@ from cl33.catalogue import Claim, claim_or_default
 from cl33.report.schema import Passage
 from cl33.runtime.bundle import Bundle
 
-# The checkpoint, slice and device of a pass, and whether it is for the headline claims.
-PassKey = tuple[str | None, str | None, str, bool]
+# The checkpoint, slice and device of a pass, and the place of its part in the run's order.
+PassKey = tuple[str | None, str | None, str, int]
 
 
 @dataclass

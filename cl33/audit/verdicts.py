@@ -9,6 +9,7 @@ from cl33.catalogue import MANIFEST_CLAIM, claim_named
 from cl33.errors import AuditError, IntegrityError, ManifestMismatch, NoRecord, Unsupported
 from cl33.measure.figure import MIN_ROWS, Figure
 from cl33.report.by_row import stored_sums
+from cl33.report.differences import BY_RATIO, small_sample_interval
 from cl33.report.drift import drift_tolerance
 from cl33.report.notation import figure_text
 from cl33.report.schema import Row, Verdict
@@ -36,8 +37,8 @@ class NotAPass(Exception):
 class Expected:
     """The `expected` fixture. A claim's test measures one figure and hands it to `check`."""
 
-    def __init__(self, case: Case) -> None:
-        self.case, self.entry = case, case.entry
+    def __init__(self, case: Case, is_preview: bool = False) -> None:
+        self.case, self.entry, self.is_preview = case, case.entry, is_preview
         self.row: Row | None = None
 
     @property
@@ -61,6 +62,8 @@ class Expected:
         if not isinstance(measured, Figure):
             measured = Figure(float(measured), "count" if isinstance(measured, int) else "number")
         self.row = judge(self.case, measured, note)
+        if self.is_preview and self.row.measured is not None:
+            self.row = _as_preview(self.row)
         self.row.caution = _joined(caution, self.row.caution)
         if self.row.verdict not in ("pass", "reported"):
             raise NotAPass(self.row.detail)
@@ -104,6 +107,15 @@ def judge(case: Case, figure: Figure, note: str = "") -> Row:
         caution=_caution(case, figure, interval),
         **common,
     )
+
+
+def _as_preview(row: Row) -> Row:
+    """A sample's figure neither passes nor fails, wherever it lies."""
+    interval = row.by_row and small_sample_interval(row.by_row, row.unit in BY_RATIO)
+    least, most = POSSIBLE.get(row.unit, (0.0 if row.unit == "bits" else -math.inf, math.inf))
+    ends = interval and tuple(_tidy(min(max(end, least), most), 5) for end in interval)
+    changes = {"verdict": "reported", "detail": "a preview on a sample", "caution": ""}
+    return row.model_copy(update={**changes, "interval": ends, "ties": None})
 
 
 def unjudged(case: Case, error: AuditError) -> Row:

@@ -21,6 +21,7 @@ from cl33.record import INNER_CUTS
 from cl33.runtime.subject import Subject
 
 GRID = [NATIVE, "ops_off", *INNER_CUTS]
+SAME_BACK_END = "plain, same back end"
 Work = Callable[[], Any]
 
 
@@ -39,7 +40,13 @@ class Jobs:
             "grid": {"plain": self.plain_grid, "ours": self.our_grid},
             "heldout": {"plain": self.plain_heldout, "ours": self.our_heldout},
         }
+        for ways in found.values():
+            ways[SAME_BACK_END] = partial(self._on_our_back_end, ways["plain"])
         return found | ({"head": self._heads(self.probe)} if isinstance(self.probe, Probe) else {})
+
+    def _on_our_back_end(self, work: Work) -> Any:
+        with self.products:
+            return work()
 
     def our_grid(self) -> list[float]:
         with self.products:

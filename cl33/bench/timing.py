@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from cl33.bench.arithmetic import count_operations
-from cl33.bench.jobs import Jobs
+from cl33.bench.jobs import SAME_BACK_END, Jobs
 from cl33.measure.backend import seconds_of, time_products
 from cl33.measure.devices import device_name, use_true_fp32
 from cl33.runtime.subject import Subject
@@ -51,7 +51,8 @@ def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
             break
 
     median = {job: statistics.median(seconds[job]["ours"]) for job in operations}
-    speedups = {job: _speedups(seconds[job]) for job in operations}
+    speedups = {job: _speedups(seconds[job], "plain") for job in operations}
+    fair = {job: _speedups(seconds[job], SAME_BACK_END) for job in operations}
     roof = max(roofs.values())
     return {
         "model": subject.weights.name,
@@ -62,8 +63,11 @@ def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
         "tokens": jobs.text.numel(),
         "grid_speedup": statistics.median(speedups["grid"]),
         "heldout_speedup": statistics.median(speedups["heldout"]),
+        "grid_speedup_same_backend": statistics.median(fair["grid"]),
+        "heldout_speedup_same_backend": statistics.median(fair["heldout"]),
         "roof_fraction": sum(operations.values()) / sum(median.values()) / roof,
         "speedups": speedups,
+        "speedups_same_backend": fair,
         "seconds": seconds,
         "check_seconds": 0.0,  # The checks against `forward` are part of each timed batch.
         "operations": operations,
@@ -76,8 +80,8 @@ def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
     }
 
 
-def _speedups(seconds: dict[str, list[float]]) -> list[float]:
-    pairs = zip(seconds["plain"], seconds["ours"], strict=True)
+def _speedups(seconds: dict[str, list[float]], over: str) -> list[float]:
+    pairs = zip(seconds[over], seconds["ours"], strict=True)
     return [plain / ours for plain, ours in pairs]
 
 

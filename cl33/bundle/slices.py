@@ -18,6 +18,8 @@ from cl33.errors import AuditError, IntegrityError, first_line
 # This limits both a file and what an archive expands to. The release's largest slice has 0.2 MB.
 MAX_SLICE_BYTES = 256 << 20
 MAX_ID = 2**31 - 1
+# A sample has at least so many rows in all, and from each source. An interval takes two.
+SAMPLED_ROWS, SAMPLED_A_SOURCE = 4, 2
 NPZ_KEYS = ("ids", "src_id", "sources")
 
 
@@ -29,6 +31,7 @@ class Slice:
     protocol: str = "rows as stored"
     # (rows,), for a slice that was cut from a text: the bytes of that text which each row scores.
     text_bytes: NDArray[np.int64] | None = None
+    sample_of: "tuple[Slice, list[int]] | None" = None  # The whole slice, and these rows' places.
 
     @cached_property
     def sha256(self) -> str:
@@ -49,6 +52,21 @@ class Slice:
             sources=None if self.sources is None else self.sources[start::step],
             protocol=f"{self.protocol}; one row in {step}",
             text_bytes=None if self.text_bytes is None else self.text_bytes[start::step],
+        )
+
+    def sample(self) -> "Slice":
+        """Draws a few rows from each source, by a seed that the ids give."""
+        random = np.random.default_rng(int(self.sha256, 16))
+        sources = np.zeros(len(self.ids)) if self.sources is None else self.sources
+        pools = [np.flatnonzero(sources == name) for name in np.unique(sources)]
+        each = max(SAMPLED_A_SOURCE, -(-SAMPLED_ROWS // len(pools)))
+        places = np.sort(np.concatenate([random.permutation(pool)[:each] for pool in pools]))
+        return Slice(
+            f"a sample of {self.name}",
+            self.ids[places],
+            None if self.sources is None else self.sources[places],
+            f"{self.protocol}; a seeded sample of {len(places)} of its {len(self.ids):,} rows",
+            sample_of=(self, places.tolist()),
         )
 
     def repeated_rows(self) -> int:

@@ -12,6 +12,10 @@ from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, se
 from cl33.errors import AuditError
 
 JOBS = {"grid": "native, ops-off, 3 cuts", "heldout": "held-out decoding", "head": "probe's head"}
+SPEEDUPS = {
+    "speedups_same_backend": "speed-up, same back end",
+    "speedups": "speed-up over stock torch",
+}
 
 
 def _spread(values: list[float], unit: str) -> str:
@@ -25,9 +29,9 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f" the median and range of {len(found['speedups']['grid'])} rounds",
     ]
     for job, ways in found["seconds"].items():
-        lines += [f"{JOBS[job]:<25}{way:<22}{_spread(ways[way], ' s')}" for way in ways]
-        if job in found["speedups"]:
-            lines.append(f"{JOBS[job]:<25}{'speed-up':<22}{_spread(found['speedups'][job], '×')}")
+        lines += [f"{JOBS[job]:<25}{way:<26}{_spread(ways[way], ' s')}" for way in ways]
+        for key, name in SPEEDUPS.items() if job in found["speedups"] else ():
+            lines.append(f"{JOBS[job]:<25}{name:<26}{_spread(found[key][job], '×')}")
     rates = ", ".join(f"{name}: {rate / 1e9:,.0f}" for name, rate in found["product_rates"].items())
     gaps, peak = found["gap_nats"], found["peak_bytes"]
     return [

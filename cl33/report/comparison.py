@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from cl33.catalogue import MEASURING
 from cl33.errors import AuditError
 from cl33.measure.figure import MIN_ROWS
-from cl33.report.differences import Difference, difference
+from cl33.report.differences import BY_RATIO, Difference, difference
 from cl33.report.runs import Run, form_groups
 from cl33.report.schema import Finite, Row
 
@@ -160,7 +160,7 @@ def _compared(key: _Key, a: str, a_rows: list[Row], b: str, b_rows: list[Row]) -
     found = Difference(a_mean, b_mean, None)
     if all(row.by_row for row in a_rows + b_rows):
         try:
-            found = difference(sums[0], sums[1], first.unit in ("perplexity", "ratio"))
+            found = difference(sums[0], sums[1], first.unit in BY_RATIO)
         except ValueError as error:  # NumPy cannot stack lists of unequal length.
             raise AuditError(f"{a}, {b}: {first.id} is not of the same rows in both") from error
     differs = found.interval is not None and not found.interval[0] <= 0 <= found.interval[1]

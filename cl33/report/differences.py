@@ -12,6 +12,9 @@ from cl33.measure.figure import CONFIDENCE, MIN_ROWS
 from cl33.report.by_row import without_each_row
 from cl33.report.schema import ByRow
 
+# The noise of a figure in these units grows with its size.
+BY_RATIO = ("perplexity", "ratio")
+
 
 class Difference(NamedTuple):
     """`interval` is for b − a. It is None where the rows are too few to give one."""
@@ -24,8 +27,7 @@ class Difference(NamedTuple):
 def difference(a: list[ByRow], b: list[ByRow], by_ratio: bool) -> Difference:
     """Each list holds one figure for each seed. With `by_ratio`, their logarithms are compared.
 
-    That suits a perplexity or a ratio, whose noise grows with its size. A group's figure is then
-    a geometric mean.
+    A group's figure is then a geometric mean.
     """
     with np.errstate(all="ignore"):
         tables = [np.stack([without_each_row(one) for one in group]) for group in (a, b)]
@@ -38,6 +40,18 @@ def difference(a: list[ByRow], b: list[ByRow], by_ratio: bool) -> Difference:
         first, second = float(np.exp(first)), float(np.exp(second))
         ends = None if ends is None else first * np.expm1(ends)
     return Difference(first, second, None if ends is None else (float(ends[0]), float(ends[1])))
+
+
+def small_sample_interval(figure: ByRow, by_ratio: bool) -> tuple[float, float] | None:
+    """Returns one figure's interval by the same method, which two rows are enough for."""
+    with np.errstate(all="ignore"):
+        table = without_each_row(figure)[None]
+        table = np.log(table) if by_ratio else table
+        if table.shape[1] < 3 or not np.isfinite(table).all():
+            return None
+        ends = table[0, 0] + _margin(0 * table, table) * np.array([-1, 1])
+        low, high = np.exp(ends) if by_ratio else ends
+    return (float(low), float(high)) if np.isfinite(high) else None
 
 
 def _margin(a: Any, b: Any) -> float:

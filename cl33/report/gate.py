@@ -28,6 +28,8 @@ class Comparison:
 
 def read_baseline(path: Path, ledger_name: str) -> Report:
     baseline = read_report(path)
+    if baseline.preview:
+        raise AuditError(f"{path}: a preview by --quick cannot be a baseline; run a whole audit")
     if baseline.bundle.ledger != ledger_name:
         raise AuditError(
             f"{path}: a report on an unrelated bundle: its ledger is named"

@@ -178,6 +178,7 @@ class Report(BaseModel):
         default=[], description="Derived from the rest whenever the report is written or rendered."
     )
     bundle: BundleFacts
+    preview: bool = Field(default=False, description="Its figures are of a sample, by `--quick`.")
     rows: list[Row]
     coverage: list[CoverageEntry] = []
     training_controls: TrainingControls | None = Field(

@@ -95,15 +95,18 @@ def question_of(row: Row) -> str:
 def _summary(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
     deciding = list(filter(decides_a_claim, rows))
     verdict, caveats = _verdict(report, part, deciding)
+    if report.preview:
+        verdict, caveats = "not settled", ["a preview on a sample of the rows"]
     if part in HEADLINES and not report.bundle.has_operators and not any(map(is_miss, deciding)):
         verdict, caveats = "unmeasured", ["a plain model has no operators"]
     if verdict == "reported" and all(row.measured is None for row in rows):
         verdict = "unmeasured"
+    is_unjudged = report.preview or verdict in ("reported", "unmeasured")
     return ClaimSummary(
         claim=part,
         statement=STATEMENTS.get(part) or rows[0].statement.rstrip("."),
         verdict=verdict,
-        rows=[row.id for row in (rows if verdict in ("reported", "unmeasured") else deciding)],
+        rows=[row.id for row in (rows if is_unjudged else deciding)],
         caveats=caveats,
     )
 

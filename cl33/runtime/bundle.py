@@ -82,7 +82,11 @@ class Bundle:
         return File(self.tree, name)
 
     def slice(self, name: str) -> Slice:
-        return self._slices.once(name, lambda: self._read_slice(name))
+        def read() -> Slice:
+            rows = self._read_slice(name)
+            return rows.sample() if self.settings.quick else rows
+
+        return self._slices.once(name, read)
 
     def use_slice(self, name: str, rows: Slice) -> None:
         """Puts other rows in the place of one of the ledger's slices."""

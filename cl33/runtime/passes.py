@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import cl33
 from cl33.bundle.slices import Slice
-from cl33.cuts import UNNAMED, public_name
+from cl33.cuts import NATIVE, OPS_OFF, UNNAMED, public_name
 from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import device_name, precision, use_true_fp32
@@ -25,6 +25,7 @@ from cl33.runtime.weights import Weights
 
 T = TypeVar("T")
 DECODING = "decoding "
+_ROW_BY_ROW = (NATIVE, OPS_OFF, DECODING + NATIVE)
 
 
 class Passes:
@@ -46,7 +47,10 @@ class Passes:
 
     def _open_sums(self, rows: Slice, work: str) -> RowSums:
         weights, folder = self.weights, None if UNNAMED in work else self.resume_folder
-        sums = RowSums(len(rows.ids), folder, self._resume_key(rows, work) if folder else {})
+        # A preview stores its rows as the whole slice's, where they do not depend on other rows.
+        whole, places = rows.sample_of if rows.sample_of and work in _ROW_BY_ROW else (rows, None)
+        key = self._resume_key(whole, work) if folder else {}
+        sums = RowSums(len(rows.ids), folder, key, places)
         if sums.reused:
             what = f"{weights.name} on {rows.name}, {public_name(work)}"
             self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
@@ -110,13 +114,13 @@ class Passes:
         )
 
     def run(
-        self, rows: Slice, missing: set[int], label: str, step: Callable[[list[int]], None]
+        self, rows: Slice, missing: set[int], label: str, step: Callable[[list[int]], str]
     ) -> None:
-        """Calls `step` on each batch of the missing rows."""
+        """Calls `step` on each batch of the missing rows, and shows the figure that it returns."""
         todo = sorted(missing)
 
         def next_batch(size: int) -> None:
-            step(batch := todo[:size])
+            progress.set_postfix_str(step(batch := todo[:size]), refresh=False)
             del todo[:size]
             progress.update(len(batch))
 
@@ -124,13 +128,27 @@ class Passes:
             while todo:
                 self.fitting(rows, next_batch)
 
-    def table(self, rows: Slice, work: str, measure: Callable[[list[int]], Sums]) -> Sums:
-        """Returns (rows, values), calling `measure` on each batch that is not done yet."""
+    def table(
+        self,
+        rows: Slice,
+        work: str,
+        measure: Callable[[list[int]], Sums],
+        so_far: Callable[[Sums], str] = lambda _: "",
+    ) -> Sums:
+        """Returns (rows, values), calling `measure` on each batch that is not done yet.
+
+        `so_far` words the running figure, given the mean sums of the rows that are done.
+        """
         sums = self.of(rows, work)
+
+        def step(batch: list[int]) -> str:
+            sums.add(batch, measure(batch))
+            return so_far(sums.mean)
+
         if missing := sums.missing():
             if work.startswith(DECODING):
                 _ = self.weights.probe  # Inside a pass, the faster products would disguise it.
-            self.run(rows, missing, work, lambda batch: sums.add(batch, measure(batch)))
+            self.run(rows, missing, work, step)
         return sums.table()
 
 

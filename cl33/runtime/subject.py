@@ -20,11 +20,11 @@ from cl33.bundle.slices import Slice
 from cl33.bundle.text import typed_slice
 from cl33.bundle.tokenizer import spell_in_text
 from cl33.bundle.tree import File
-from cl33.cuts import NATIVE, cut_named, named
+from cl33.cuts import NATIVE, OPS_OFF, cut_named, named
 from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.measure import causality, structure
 from cl33.measure.assumptions import CHECKED_POSITIONS, require_assumptions
-from cl33.measure.decoding import Decoding, decode_rows, probe_logits
+from cl33.measure.decoding import SUMS, Decoding, decode_rows, probe_logits
 from cl33.measure.edits import Edits
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits
@@ -162,7 +162,7 @@ class Subject:
         sound = [cut for cut in sorted(cuts) if not passes.results.failed((rows, cut))]
         missing = {cut: passes.of(rows, cut).missing() for cut in sound}
 
-        def step(batch: list[int]) -> None:
+        def step(batch: list[int]) -> str:
             due = [cut for cut in missing if not missing[cut].isdisjoint(batch)]
             for cut, result in scorer.nats(batch, due).items():
                 if isinstance(result, Exception):
@@ -170,6 +170,11 @@ class Subject:
                     del missing[cut]
                 else:
                     passes.of(rows, cut).add(batch, result)
+            shown = [
+                cut for cut in (NATIVE, OPS_OFF) if cut in missing and passes.of(rows, cut).done
+            ]
+            nats = {cut: passes.of(rows, cut).mean[0] / (rows.ids.shape[1] - 1) for cut in shown}
+            return ", ".join(f"{cut} perplexity {np.exp(min(nats[cut], 700)):.4g}" for cut in shown)
 
         label = ", ".join(missing) if len(missing) < 4 else f"{len(missing)} cuts"
         passes.run(rows, set().union(*missing.values()), label, step)
@@ -195,9 +200,13 @@ class Subject:
             edit, record = edits.of(cut, batch), emit(batch)
             return self.read_back(edit(record) if edit else record, self.batch(batch))
 
+        def so_far(mean: Sums) -> str:
+            return f"top-1 {mean[SUMS.index('top1')] / rows.ids.shape[1]:.3f}"
+
         if self.passes.of(rows, DECODING + cut).missing():
             self._require_assumptions(of_probe=True)
-        return Decoding(self.passes.table(rows, DECODING + cut, measure), rows.ids, rows.sources)
+        sums = self.passes.table(rows, DECODING + cut, measure, so_far)
+        return Decoding(sums, rows.ids, rows.sources)
 
     def read_back(self, record: Record, ids: Tensor) -> Sums:
         """Calls `decode_rows` with this subject's probe."""

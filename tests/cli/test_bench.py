@@ -29,6 +29,9 @@ def test_it_times_both_ways_of_each_job_in_each_round():
     assert ("linear_cross_entropy" in found["seconds"]["head"]) == hasattr(
         F, "linear_cross_entropy"
     )
+    seconds = found["seconds"]["grid"]
+    fair = [a / b for a, b in zip(seconds["plain, same back end"], seconds["ours"], strict=True)]
+    assert found["grid_speedup_same_backend"] == pytest.approx(sum(fair) / 2)
     assert found["operations"]["grid"] > found["operations"]["heldout"] > 0
 
 

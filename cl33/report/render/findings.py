@@ -25,6 +25,8 @@ def findings(report: Report, summary: ClaimSummary) -> list[Finding]:
     rows = [row for row in report.rows if row.id in behind]
     if not any(row.expected and row.measured is not None for row in rows):
         return []  # The verdict and its caveat say it all.
+    if report.preview:
+        return [finding(row, rows) for row in rows]
     groups = defaultdict(list)
     for row in sorted(rows, key=_rank):
         alone = is_threshold(row) or question_of(row)
@@ -46,7 +48,7 @@ def finding(row: Row, among: list[Row]) -> Finding:
     figure = results.measured(row) + (f" ({place})" if place else "")
     if row.covered:
         figure += f" on {row.covered}"
-    elif row.interval and (is_threshold(row) or not row.expected):
+    elif row.interval and (is_threshold(row) or row.verdict == "reported"):
         figure += f" (95 %: {results.interval(row)})"
     return Finding(_answer(row), results.label(row), _evidence(row, figure))
 

@@ -111,6 +111,8 @@ def verdict_sentence(report: Report) -> str:
         return f"NO VERDICT: {unmeasured} could not be measured. {claims}".strip()
     if report.problems:
         return f"FAIL: {'; '.join(report.problems)}. {claims}".strip()
+    if report.preview:
+        return "PREVIEW: these figures are of a few rows, and settle nothing. Run without --quick."
     if not judged:
         return "Nothing failed, but no claim was measured against an expected value."
     cautions = len({row.caution for row in report.rows if row.caution})
@@ -141,7 +143,7 @@ def _claims_sentence(summaries: list[ClaimSummary]) -> str:
 
 def tallies(report: Report) -> list[str]:
     """Counts of what decides no claim. Each count has one kind of expected value."""
-    rows = [row for row in report.rows if row.expected and not row.cannot_fail]
+    rows = [row for row in report.rows if row.expected and row.verdict != "reported"]
     own = [row for row in rows if row.kind != "integrity" and is_own_figure(row)]
     groups = {
         "Files intact": [row for row in rows if results.is_file(row) and row.of],
