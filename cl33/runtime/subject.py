@@ -32,6 +32,7 @@ from cl33.measure.protocol import Decoder, OperatorModel, model_logits
 from cl33.measure.scoring import SWAP, Score, Scorer
 from cl33.model.probe import Probe
 from cl33.record import Edit, Record, RecordedText
+from cl33.runtime.kept_records import KeptRecords
 from cl33.runtime.own_cuts import examine
 from cl33.runtime.passes import DECODING, Passes
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
@@ -194,10 +195,11 @@ class Subject:
             return self.weights.probe.emit(self.batch(batch))
 
         def measure(batch: list[int]) -> Sums:
-            edits = Edits(emit, len(rows.ids))
+            records = emit if cut == NATIVE else self._once("records", lambda: KeptRecords(emit))
+            edits = Edits(records, len(rows.ids))
             if cut_named(cut).edit == "mean":
                 edits.mean = self._once("mean record", lambda: edits.mean)
-            edit, record = edits.of(cut, batch), emit(batch)
+            edit, record = edits.of(cut, batch), records(batch)
             return self.read_back(edit(record) if edit else record, self.batch(batch))
 
         def so_far(mean: Sums) -> str:

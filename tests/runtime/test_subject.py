@@ -97,3 +97,15 @@ def test_sums_are_not_resumed_under_other_code_or_another_back_end(tiny, tmp_pat
     monkeypatch.setattr(backend, "product_rates", lambda: {"blas": 1.0, "onednn": 2.0})
     monkeypatch.setattr(backend, "_suits", lambda *_: False)
     assert not is_resumed()
+
+
+def test_the_probes_controls_share_the_emitters_pass_while_it_fits(tiny, monkeypatch):
+    def decode_each():
+        subject, emitted = open_bundle(tiny).subject(slice="sample"), []
+        subject.decode()
+        subject.model.emitter.register_forward_pre_hook(lambda _, ids: emitted.append(len(ids[0])))
+        return [subject.decode(cut).ce_bits for cut in ("Bs_alone", "Bq_alone")], sum(emitted)
+
+    shared, rows = decode_each()
+    monkeypatch.setattr("cl33.runtime.kept_records.MAX_BYTES", 0)
+    assert decode_each() == (pytest.approx(shared, rel=1e-3), 3 * rows) and rows == 6
