@@ -180,3 +180,9 @@ def test_check_takes_one_figure_and_ends_the_test_on_a_miss():
 )
 def test_a_scale_applies_to_both_ends_of_a_range(text, low, high):
     assert read_printed(text)[1:] == pytest.approx((low, high))
+
+
+def test_a_tests_caution_does_not_hide_ours_and_the_sums_are_kept():
+    expected = Expected(case(caution_above=1, reason="high"))
+    expected.check(Figure.pooled(np.arange(9.0), np.ones(9), "number"), caution="odd")
+    assert expected.row.caution == "odd; high" and expected.row.by_row.sums == [*range(9)]

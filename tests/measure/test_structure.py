@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from cl33.errors import AuditError, UnmetAssumption
 from cl33.measure import causality, structure
 from cl33.measure.assumptions import require_assumptions
+from cl33.measure.logits import Logits
 from cl33.measure.protocol import BoundProbe, model_logits, recorded_pass
 from cl33.record import Record
 
@@ -195,3 +196,63 @@ def test_a_probe_that_remembers_the_text_and_a_switch_that_does_less():
 def test_a_recorded_pass_gives_the_record_from_before_the_edit():
     logits, record = recorded_pass(Toy(), SHORT, lambda seen: seen._replace(Bs=seen.Bs.zero_()))
     assert record.Bs.equal(Toy().emit(SHORT).Bs) and not logits.features.any()
+
+
+@pytest.mark.parametrize("rows", [2, 3, 5])
+def test_the_last_row_of_any_batch_is_held_apart_from_the_first(rows):
+    def added(ids, _):
+        is_first = (torch.arange(len(ids)) == 0)[:, None, None]
+        return 1e-3 * is_first * F.one_hot(ids[-1], VOCABULARY)
+
+    with pytest.raises(UnmetAssumption, match="replacing other rows"):
+        assume(Toy(added=added), SHORT[:rows])
+
+
+@pytest.mark.parametrize("row", [0, 5])
+def test_the_first_and_the_last_row_are_each_run_alone(row):
+    def added(ids, _):
+        is_it = (ids == SHORT[row]).all(1)[:, None, None]
+        return 0.1 * is_it * (len(ids) == 1) * torch.arange(VOCABULARY)
+
+    with pytest.raises(UnmetAssumption, match="alone"):
+        assume(Toy(added=added))
+
+
+def test_a_sound_head_with_a_bias_and_a_nan_break_no_assumption():
+    def run(ids):
+        return Logits(TABLE[ids].flatten(0, 1), HEAD, torch.arange(float(VOCABULARY)))
+
+    require_assumptions(run, SHORT, (SHORT + 1) % VOCABULARY, "toy")
+    broken = Toy(added=lambda ids, _: torch.nan)
+    assume(broken)
+    causality.require_causal(broken, CPU, "toy")
+    assert not swap(Toy()).isnan().any() and swap(broken).isnan().all()
+
+
+def test_state_that_only_another_text_leaves_behind_is_not_called_a_path():
+    others = []
+
+    def added(ids, _):
+        others.extend([] if ids.equal(SHORT) else [ids])
+        return 2e-4 * len(others)
+
+    with pytest.raises(UnmetAssumption, match="not repeatable"):
+        swap(Toy(added=added))
+
+
+@pytest.mark.parametrize("position", [0, 7, 14])
+def test_the_quick_look_tries_the_first_a_middle_and_the_last_split(position):
+    def added(ids, _):
+        return (torch.arange(16) == position)[:, None] * ids.roll(-1, 1)[..., None]
+
+    with pytest.raises(AuditError, match="not a causal LM"):
+        causality.require_causal(Toy(added=added), CPU, "toy")
+
+
+def test_drawn_splits_are_new_ones_and_two_ids_have_one_split():
+    trials = causality.plan_trials(24, 200, 4, 0, False)
+    fixed, drawn = (
+        {s for one in some for p in one.passes for s in p} for some in (trials[:2], trials[2:])
+    )
+    assert drawn and not fixed & drawn
+    assert leak(Toy(), IDS[:1, :2]).covered == "all 1 splits of the one row"

@@ -2,8 +2,9 @@
 
 import pytest
 
-from cl33.report.gate import compare
-from cl33.report.schema import BundleFacts, Report, Row, SliceFacts
+from cl33.errors import AuditError
+from cl33.report.gate import compare, read_baseline
+from cl33.report.schema import BundleFacts, Report, Row, SliceFacts, write_report
 
 ROW = {
     "id": "floor-cpu", "claim": "bottleneck.floor", "verdict": "pass", "measured": 200.0,
@@ -123,3 +124,28 @@ def test_other_weights_are_named_and_another_model_gets_one_line():
     assert (len(result.regressions), result.changes, result.compared) == (1, [], 2)
     assert result.regressions[0].startswith("the weights differ")
     assert not compare(old, report({}, {"id": "a-cpu"}, files=both), set()).regressions
+
+
+@pytest.mark.parametrize(
+    "row", [{"caution_above": 2}, {"kind": "arithmetic"}, {"kind": "arithmetic", "ties": (1, 2)}]
+)
+def test_an_unchanged_entry_is_no_regression_whatever_else_either_run_read(row):
+    old = report(row, files={"old.pt": "1"}, environment={"a": "1"})
+    new = report(row, files={"new.pt": "1"}, environment={"b": "1"})
+    found = compare(old, new, {"floor"})
+    assert (found.regressions, found.changes) == ([], [])
+
+
+def test_terms_that_were_exact_may_not_become_rounded():
+    old, new = (report({"kind": "arithmetic", "ties": ties}) for ties in (None, (199.9, 200.1)))
+    assert "fewer digits" in compare(old, new, {"floor"}).regressions[0]
+
+
+def test_only_a_report_of_this_ledger_with_a_figure_is_a_baseline(tmp_path):
+    write_report(report({}), path := tmp_path / "b.json")
+    assert read_baseline(path, "unnamed") == report({})
+    with pytest.raises(AuditError, match="unrelated bundle"):
+        read_baseline(path, "other")
+    write_report(report({"measured": None}), path)
+    with pytest.raises(AuditError, match="no measured figure"):
+        read_baseline(path, "unnamed")
