@@ -1,7 +1,10 @@
 """Reads documents from text files, from tables with one in each row, and from the Hub."""
 
+import csv
+import json
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +18,7 @@ from cl33.bundle.peer import split_revision
 from cl33.errors import AuditError, first_line
 
 DEFAULT_COLUMN = "text"
-CELL_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+SPREADSHEETS = (".csv", ".tsv")
 
 
 def is_table(path: Path) -> bool:
@@ -33,12 +36,23 @@ def read_documents(path: Path, column: str | None = None, limit: int | None = No
     with _quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
         if not (copy := _clean_copy(path, Path(scratch))).stat().st_size:
             return []
+        options = {"cache_dir": scratch, "keep_in_memory": True}
         try:
-            table = _read_table(datasets.Dataset, copy, cache_dir=scratch, keep_in_memory=True)
+            table = _read_table(datasets.Dataset, copy, column, **options)
         except Exception as error:  # It passes on the errors of pandas and pyarrow.
-            cause = first_line(error.__cause__ or error)[:200]
+            cause = _first_bad_line(path) or first_line(error.__cause__ or error)[:200]
             raise AuditError(f"{path}: not a {path.suffix} table of text: {cause}") from error
         return _texts(table, column, path)
+
+
+def _first_bad_line(path: Path) -> str:
+    lines = read_text(path).split("\n") if path.suffix.lower() in (".jsonl", ".ndjson") else []
+    for number, line in enumerate(lines, 1):
+        try:
+            json.loads(line.strip() or "{}")
+        except (ValueError, RecursionError):
+            return f"line {number:,} is not JSON: {line[:40]!r}"
+    return ""
 
 
 def _clean_copy(path: Path, folder: Path) -> Path:
@@ -46,21 +60,36 @@ def _clean_copy(path: Path, folder: Path) -> Path:
     copy = folder / f"table{path.suffix.lower()}"
     if copy.suffix == ".parquet":
         copy_file(path, copy)
-    elif copy.suffix in CELL_SEPARATORS:
+    elif copy.suffix in SPREADSHEETS:
         write_text(copy, read_text(path).lstrip("\n"))
     else:
         write_text(copy, "".join(f"{one}\n" for one in read_text(path).split("\n") if one.strip()))
     return copy
 
 
-def _read_table(dataset: Any, path: Path, **options: Any) -> Any:
+def _read_table(dataset: Any, path: Path, column: str | None, **options: Any) -> Any:
     if path.suffix == ".parquet":
         return dataset.from_parquet(str(path), **options)
-    if separator := CELL_SEPARATORS.get(path.suffix):
-        # Without na_filter, a document that reads "NA" or "null" would be dropped.
-        options |= {"sep": separator, "na_filter": False, "index_col": False}
+    if path.suffix not in SPREADSHEETS:
+        return dataset.from_json(str(path), **options)
+    with path.open(encoding="utf-8") as file:
+        header = file.readline()
+    # Spreadsheets part their cells by whichever of these their country uses.
+    separator = max("\t,;" if path.suffix == ".tsv" else ",;\t", key=header.count)
+    name = _column_among(next(csv.reader([header], delimiter=separator)), column)
+    # A converter keeps a document that reads "NA" or "1920" as the text that it is.
+    options |= {"sep": separator, "converters": {name: str}, "na_filter": False, "index_col": False}
+    with warnings.catch_warnings():
+        # A row with an unquoted separator has too many cells, and pandas would drop the rest.
+        warnings.filterwarnings("error", "Length of header")
         return dataset.from_csv(str(path), **options)
-    return dataset.from_json(str(path), **options)
+
+
+def _column_among(names: list[str], column: str | None) -> str:
+    """A header may have other capitals or stray spaces, if that leaves no doubt."""
+    wanted = column or DEFAULT_COLUMN
+    alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+    return alike[0] if len(alike) == 1 else wanted
 
 
 def hub_documents(name: str, subset: str | None, split: str, column: str | None) -> list[str]:
@@ -76,7 +105,7 @@ def hub_documents(name: str, subset: str | None, split: str, column: str | None)
 
 
 def _texts(table: Any, column: str | None, origin: object) -> list[str]:
-    column = column or DEFAULT_COLUMN
+    column = _column_among(table.column_names, column)
     if column not in table.column_names:
         names = ", ".join(map(repr, table.column_names[:12]))
         cure = "name one with --text-column, or a recipe's text_column"

@@ -21,7 +21,7 @@ TEXTS = ["NA", 'She said, "café"\nand left.', "null", "  1920 ሰ  "]
 def as_csv(path, delimiter=","):
     """As Excel saves it: with a byte order mark, and CRLF also inside a cell."""
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        rows = [("body", "id"), *((text.replace("\n", "\r\n"), 1) for text in [*TEXTS, ""])]
+        rows = [("Body ", "id"), *((text.replace("\n", "\r\n"), 1) for text in [*TEXTS, ""])]
         csv.writer(file, delimiter=delimiter).writerows(rows)
 
 
@@ -39,6 +39,7 @@ def as_markdown(path):
 
 WRITERS = {
     "csv": as_csv,
+    "CSV": lambda path: as_csv(path, ";"),
     "tsv": lambda path: as_csv(path, "\t"),
     "jsonl": as_jsonl,
     "parquet": lambda path: parquet.write_table(pyarrow.table({"body": TEXTS}), path),
@@ -62,9 +63,11 @@ def test_each_format_gives_the_same_documents(suffix, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "contents", "cause"),
     [
-        ("a.csv", b"id;body\n1;x\n", "only 'id;body'; name one with --text-column"),
+        ("a.csv", b"id,words\n1,x\n", "only 'id', 'words'; name one with --text-column"),
+        ("a.csv", b"id,body\n1,Yes, she said\n", "does not match"),
+        ("a.csv", b"id,body\n1,No\n2,Yes, she said\n", "line 3"),
         ("a.csv", "body\ncafé\n".encode("cp1252"), "not UTF-8 text at line 2"),
-        ("a.jsonl", b'{"body": "x"}\n{"body": "cut o', "not a .jsonl table"),
+        ("a.jsonl", b'{"body": "x"}\n{"body": "cut o', "line 2 is not JSON"),
         ("a.jsonl", b'{"body": ["x"]}\n', "which is not text"),
         ("a.parquet", b"PAR1 and no more", "cut off"),
     ],
