@@ -42,6 +42,8 @@ CUTS = {
         Cut("scan_pinned", "the scan held still", edit="inner"),
         Cut("scan_shuffled", "the scan shuffled in time", edit="inner"),
         Cut("eta_off", "the attention zeroed", edit="inner"),
+        Cut("wedge_off", "the wedge memory zeroed", edit="inner"),
+        Cut("tape_off", "the tape memory zeroed", edit="inner"),
         Cut("Bs_mean", "Bs at its mean", ("Bs",), "mean"),
         Cut("Bs_other", "Bs from another row", ("Bs",), "other"),
         Cut("Bs_times_0.5", "Bs times 0.5", ("Bs",), "scale", 0.5),
@@ -50,7 +52,7 @@ CUTS = {
         Cut("Bk_alone", "Bk alone", ("Bs", "Bq"), "mean"),
     )
 }
-INNER_CUTS = tuple(name for name, cut in CUTS.items() if cut.edit == "inner")
+INNER_CUTS = ("scan_pinned", "scan_shuffled", "eta_off")  # The three of §3.2.
 SCALED = re.compile(r"Bs_times_(\d+(?:\.\d+)?)")
 OF_A_MODULE = re.compile(r"(zero|mean):(\S+)")
 

@@ -20,6 +20,9 @@ settings.load_profile("quick")
 def one_thread():
     """The tests' tensors are so small that a second thread only waits."""
     torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")  # This is for the processes that tests start.
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

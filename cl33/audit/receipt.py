@@ -12,6 +12,7 @@ from cl33.bundle.ledger import published_ledger, published_release
 from cl33.bundle.release import PUBLISHED, differences_from_pins, has_release_names
 from cl33.catalogue import MANIFEST_CLAIM
 from cl33.report.schema import BundleFacts, CoverageEntry, Report, Row
+from cl33.report.task_results import grid_control
 from cl33.report.training_results import recorded_controls
 from cl33.runtime.bundle import Bundle
 
@@ -33,6 +34,7 @@ def make_report(
         rows=rows,
         coverage=[CoverageEntry(id=key, **entry.model_dump()) for key, entry in coverage.items()],
         training_controls=recorded_controls() if bundle.has_operators else None,
+        grid_control=grid_control() if bundle.has_operators else {},
         resumed=dict(sorted(facts.resumed.items())),
         problems=problems,
         notes=sorted(facts.notes) + bundle.limitations(),

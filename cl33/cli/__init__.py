@@ -17,6 +17,7 @@ from cl33.cli import (
     doctor,
     freezing,
     generating,
+    lens,
     measuring,
     reports,
     training,
@@ -45,10 +46,12 @@ for command in (
     training.train,
     freezing.freeze,
     training.controls,
+    training.tasks,
     measuring.bottleneck,
     measuring.readout,
     measuring.perplexity,
     generating.generate,
+    lens.lens,
     benchmark.bench,
 ):
     app.command()(command)

@@ -1,9 +1,11 @@
 """The commands that train models."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import BaseModel
 
 from cl33 import paths
 from cl33.bundle.files import write_text
@@ -71,7 +73,23 @@ def controls(
     """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
     from cl33.train.training_controls import compare_designs
 
+    _record(results, lambda: compare_designs(recipe, device, work, say, save))
+
+
+def tasks(
+    results: Annotated[Path, typer.Argument(help="The JSON file to write.")],
+    recipe: Annotated[Path, typer.Option(help="Default: ours.")] = paths.TASK_RECIPE,
+    device: Device = "cpu",
+    work: Annotated[Path | None, typer.Option(help="For resumable state.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Keep the first navigation model here.")] = None,
+) -> None:
+    """Train tiny models to navigate and to recall pairs. After a kill, run it again."""
+    from cl33.train.tasks import run_tasks
+
+    _record(results, lambda: run_tasks(recipe, device, work, say, save))
+
+
+def _record(results: Path, run: Callable[[], BaseModel]) -> None:
     if results.is_dir() or results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
-    found = compare_designs(recipe, device, work, say, save)
-    write_text(results, found.model_dump_json(indent=1) + "\n")
+    write_text(results, run().model_dump_json(indent=1) + "\n")

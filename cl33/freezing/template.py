@@ -12,6 +12,7 @@ from cl33.bundle.files import read_text
 from cl33.bundle.release import folder_name
 from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File, Tree
+from cl33.model.config import MEMORY_CUTS
 from cl33.witness.code import code_files
 
 TEMPLATE = paths.RECIPES / "ledger.toml"
@@ -33,6 +34,9 @@ def new_ledger(tree: Tree, checkpoint: str) -> Any:
     stored = read_model(File(tree, checkpoint))
     if ARCHITECTURE in stored.config or not code_files(tree):
         del document["rows"]["own_switch"]  # Our own model has no ops-off switch.
+    for key, setting in MEMORY_CUTS.items():
+        if not (ARCHITECTURE in stored.config and stored.config.get(setting)):
+            del document["rows"][key]
     if stored.known_step is None:
         del document["rows"]["lm-step"]
     for key in PROBE_SLICES:

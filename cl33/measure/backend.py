@@ -87,5 +87,6 @@ class fastest_products(TorchFunctionMode):
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     plain = all(one.is_cpu and one.dtype == torch.float32 for one in (x, weight))
+    plain = plain and not x.requires_grad  # That product of oneDNN's has no gradient.
     large = weight.ndim == 2 and x.numel() >= MIN_ROWS * max(64, weight.shape[1])
     return plain and large and weight.is_contiguous() and (bias is None or bias.is_contiguous())

@@ -1,5 +1,6 @@
 """The settings of the language model and of the probe. Checkpoints store them as primitives."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -7,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 Size = Annotated[int, Field(gt=0, strict=True)]
 Scale = Annotated[float, Field(ge=1e-6, le=1)]
 Design = Literal["whole", "no_tower", "identity_scan", "plain"]
+# The cut of each memory, and the setting that turns that memory on.
+MEMORY_CUTS = {"wedge_off": "wedge_memory", "tape_off": "tape_depth"}
 
 
 class LMConfig(BaseModel):
@@ -20,14 +23,19 @@ class LMConfig(BaseModel):
     layers: Size = 3
     heads: Size = 4
     mlp_width: Size = 384
+    # If it is set, the model sees each id modulo this. A task hides its answers in the ids so.
+    visible_ids: Size | None = None
     # These bound the coefficients of Bs. Boosts of order one make the scan chaotic: its gradients
     # drown the emitter's, and only a few steps can be undone in floating point. Small rotations
     # let a state remember more than a token or two. Our recipes set both scales and `attention`.
     # The defaults are what a checkpoint that stores none of the three was trained with.
     boost_scale: Scale = 1.0
-    rotation_scale: Scale = 1.0
+    rotation_scale: Annotated[float, Field(ge=1e-6, le=math.pi)] = 1.0
     # The readout.
     attention: Literal["states", "record"] = "states"  # See `Readout.attention_inputs`.
+    # Two optional memories, which are our own reading of the release's file names.
+    wedge_memory: bool = False
+    tape_depth: Annotated[int, Field(ge=0, strict=True)] = 0  # The steps that the tape undoes.
     tower_width: Size = 512
     features: Size = 128
     tied: bool = True

@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 from cl33 import algebra
 from cl33.errors import Unsupported
 from cl33.model.config import Design, LMConfig
-from cl33.model.lm import OperatorLM, Readout, backbone_config
+from cl33.model.lm import OperatorLM, Readout, backbone_config, blindfolded
 from cl33.model.plain import PlainLM
 from cl33.record import Record
 
@@ -57,6 +57,7 @@ def count_parameters(model: nn.Module) -> int:
 
 def _plain(config: LMConfig) -> PlainLM:
     network = LlamaForCausalLM(backbone_config(config))
+    blindfolded(network.model, config)
     network.lm_head = nn.Linear(config.width, config.vocab_size)
     nn.init.zeros_(network.lm_head.bias)
     if config.tied:

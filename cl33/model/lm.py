@@ -11,6 +11,7 @@ from cl33 import algebra
 from cl33.algebra import COEFFICIENTS, DIM
 from cl33.errors import Unsupported
 from cl33.model.config import LMConfig
+from cl33.model.memories import TapeMemory, WedgeMemory
 from cl33.record import INNER_CUTS, Edit, Record, shuffled_order
 
 # Of each block, the tower sees two scalars, two vectors and two bivectors. With
@@ -42,7 +43,13 @@ def backbone_config(config: LMConfig) -> LlamaConfig:
 
 
 def causal_backbone(config: LMConfig) -> LlamaModel:
-    return LlamaModel(backbone_config(config))
+    return blindfolded(LlamaModel(backbone_config(config)), config)
+
+
+def blindfolded(backbone: LlamaModel, config: LMConfig) -> LlamaModel:
+    if visible := config.visible_ids:
+        backbone.embed_tokens.register_forward_pre_hook(lambda _, ids: ids[0] % visible)
+    return backbone
 
 
 @dataclass
@@ -53,6 +60,7 @@ class Memory:
     state: Tensor | None = None  # The scan's last state, (rows, blocks, 6).
     keys: Tensor | None = None  # The readout's keys and values, (rows, time, blocks, width).
     values: Tensor | None = None
+    record: Record | None = None  # The whole record so far, kept only for the two memories.
 
 
 class Emitter(nn.Module):
@@ -107,6 +115,9 @@ class Readout(nn.Module):
         if config.attention == "record":
             self.near = nn.Parameter(torch.full((config.blocks, 1), INITIAL_NEARNESS))
             block_features += COEFFICIENTS
+        self.wedge = WedgeMemory(config.blocks) if config.wedge_memory else None
+        self.tape = TapeMemory(config.blocks, config.tape_depth) if config.tape_depth else None
+        block_features += DIM * (bool(self.wedge) + bool(self.tape))
         self.tower = nn.Sequential(
             nn.Linear(config.blocks * block_features, config.tower_width),
             nn.GELU(),
@@ -115,7 +126,10 @@ class Readout(nn.Module):
         self.norm = nn.RMSNorm(config.features, eps=1e-6)
 
     def forward(self, record: Record, cut: str | None = None) -> Tensor:
-        if cut not in (None, *INNER_CUTS):
+        memories = {"wedge_off": self.wedge, "tape_off": self.tape}
+        if cut in memories and memories[cut] is None:
+            raise Unsupported(f"this model has no {str(cut).removesuffix('_off')} memory")
+        if cut not in (None, *INNER_CUTS, *memories):
             raise Unsupported(f"the readout has no cut named {cut}")
         scanned = record.Bs
         if cut == "scan_pinned":
@@ -126,10 +140,28 @@ class Readout(nn.Module):
         attended = self.attend(record, states)
         if cut == "eta_off":
             attended = torch.zeros_like(attended)
-        return self.features(record, states, attended)
+        recalled = self.recall(record, scanned, states)
+        reads = [read * (name != cut) for name, read in recalled.items()]
+        return self.features(
+            record, states, torch.cat([attended, *reads], -1) if reads else attended
+        )
+
+    def recall(self, record: Record, scanned: Tensor, states: Tensor) -> dict[str, Tensor]:
+        """Returns what each memory reads, by the name of the cut that zeroes it."""
+        if not (self.wedge or self.tape):
+            return {}
+        flat = torch.cat([self._unscaled(record.Bs), record.Bq, record.Bk], -1).flatten(2)
+        reads = {"wedge_off": self.wedge(flat)} if self.wedge else {}
+        if self.tape:
+            reads["tape_off"] = self.tape(flat, algebra.exp(scanned), states)
+        return reads
 
     def step(self, record: Record, memory: Memory) -> Tensor:
         """Continues from `memory`, updates it, and returns the last position's features."""
+        if self.wedge or self.tape:  # These have no step of their own, so the readout runs again.
+            pairs = zip(memory.record or [stream[:, :0] for stream in record], record, strict=True)
+            memory.record = Record(*(torch.cat(pair, 1) for pair in pairs))
+            return self(memory.record)[:, -1]
         states = self.states(record.Bs, self.start if memory.state is None else memory.state)
         queries, keys, values = self.attention_inputs(record, states)
         if memory.keys is not None and memory.values is not None:
@@ -164,7 +196,7 @@ class Readout(nn.Module):
         )
 
     def features(self, record: Record, states: Tensor, attended: Tensor) -> Tensor:
-        attended_state, attended_Bs = attended[..., :DIM], attended[..., DIM:]
+        attended_state, fetched = attended[..., :DIM], attended[..., DIM:]
         grades = (
             algebra.inner(states, states),
             algebra.inner(states, attended_state),
@@ -172,7 +204,7 @@ class Readout(nn.Module):
             attended_state,
             algebra.wedge(states, attended_state),
             self._unscaled(record.Bs),
-            attended_Bs,  # This is empty with `attention = "states"`.
+            fetched,  # The attention's average of Bs and the memories' reads, if there are any.
         )
         features: Tensor = self.norm(self.tower(torch.cat(grades, dim=-1).flatten(2)))
         return features

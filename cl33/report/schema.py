@@ -184,6 +184,9 @@ class Report(BaseModel):
     training_controls: TrainingControls | None = Field(
         default=None, description="Recorded small-scale results of ours. Not measured in this run."
     )
+    grid_control: dict[str, Finite] = Field(
+        default={}, description="Recorded ratios of the §3.2 cuts on a model that needs its scan."
+    )
     resumed: dict[str, list[int]] = Field(
         default={}, description="For each pass, the rows that --resume supplied."
     )

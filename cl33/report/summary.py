@@ -15,6 +15,7 @@ STATEMENTS = {
     GRID: "The scan and the attention add little",
     "§5": "The scan is a tape that can be run backwards",
     "§7": "The operators give away more than the prefix predicts",
+    "§9": "Context reaches the output through the operators of earlier positions",
     "Table 1b": "Bits per byte are on a par with a plain transformer's",
     ABLATION: "Cutting each part costs what the ledger states",
 }

@@ -1,4 +1,4 @@
-"""Runs the inversion battery and the tape on a subject, and keeps them with its other passes."""
+"""Runs the inversion battery, the tape and the lens on a subject, among its other passes."""
 
 import numpy as np
 from torch import Tensor
@@ -6,12 +6,18 @@ from torch import Tensor
 from cl33 import paths
 from cl33.bundle.byte_counts import characters_spelt
 from cl33.bundle.tokenizer import VOCABULARY
-from cl33.errors import Unsupported
-from cl33.measure import inversion, tape
+from cl33.errors import AuditError, Unsupported
+from cl33.measure import inversion, lens, tape
 from cl33.measure.figure import Figure, Sums
+from cl33.record import Record
 from cl33.runtime.passes import DECODING
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import require_gpt2
+
+# The lens takes evenly spaced rows of a slice, and at most so many.
+LENS_ROWS = 12
+# Its gradient is held against finite differences on the first so many of them.
+CHECKED_ROWS = 3
 
 
 def substitutions(subject: Subject) -> dict[str, Figure]:
@@ -51,3 +57,27 @@ def reversal(subject: Subject) -> tape.Tape:
     if subject.slice.ids.shape[1] < 2:
         raise Unsupported("rows of one id have no tape")
     return tape.Tape(subject.passes.table(subject.slice, "tape", measure))
+
+
+def lens_share(subject: Subject, part: str) -> Figure:
+    """Returns the share of the sensitivity that lies in one stream, or in one band of distances."""
+    if part not in (names := (*Record._fields, *lens.DISTANCES)):
+        raise AuditError(f"the lens has no {part}; it has {', '.join(names)}")
+    subject.weights.require_record()
+    if subject.slice.ids.shape[1] < 3:
+        raise Unsupported("rows of two ids are too short for the lens")
+    subject.require_assumptions()
+    step = -(-len(subject.slice.ids) // LENS_ROWS)
+    some = subject.on(
+        subject.passes.results.once(("lens rows", subject.slice), lambda: subject.slice.every(step))
+    )
+
+    def measure(batch: list[int]) -> Sums:
+        return lens.lens_rows(some.model, some.batch(batch), batch, check=batch[0] < CHECKED_ROWS)
+
+    sums = some.passes.results.once(
+        ("lens sums", some.slice), lambda: some.passes.table(some.slice, "lens", measure)
+    )
+    if part not in (figures := lens.lens_figures(sums, some.slice.ids.shape[1] - 1)):
+        raise Unsupported("the rows are too short to have that distance")
+    return figures[part]

@@ -149,7 +149,7 @@ class Subject:
         if rows.ids.shape[1] < 2:
             raise IntegrityError(f"{rows.name}: rows of one id have no next token to score")
         if passes.of(rows, self._usable(cut)).missing():
-            self._require_assumptions()
+            self.require_assumptions()
             cuts = {cut}
             for planned in passes.planned.pop(rows.name, ()):
                 with suppress(Exception):  # It is raised again to whoever asks for that cut.
@@ -206,7 +206,7 @@ class Subject:
             return f"top-1 {mean[SUMS.index('top1')] / rows.ids.shape[1]:.3f}"
 
         if self.passes.of(rows, DECODING + cut).missing():
-            self._require_assumptions(of_probe=True)
+            self.require_assumptions(of_probe=True)
         sums = self.passes.table(rows, DECODING + cut, measure, so_far)
         return Decoding(sums, rows.ids, rows.sources)
 
@@ -267,7 +267,7 @@ class Subject:
         # Whoever makes a checkpoint cannot know beforehand which splits its hash will draw.
         source = self.weights.source
         seed = crc32((source if isinstance(source, str) else source.sha256).encode())
-        self._require_assumptions()
+        self.require_assumptions()
         return self._once("causality", lambda: self.passes.fitting(self.slice, measure))
 
     def require_causal(self) -> None:
@@ -278,7 +278,7 @@ class Subject:
 
     def probe_side_channel(self) -> Figure:
         """Returns how far the probe's logits move when the model has since read another text."""
-        self._require_assumptions(of_probe=True)
+        self.require_assumptions(of_probe=True)
         probe = self.weights.probe
         figure = self.passes.fitting(
             self.slice, lambda size: structure.probe_side_channel(probe, *self._first_pair(size))
@@ -292,7 +292,7 @@ class Subject:
         self.weights.require_record()
         if (switch := self.weights.binding.switch) is None:
             raise Unsupported("the model has no ops-off switch of its own")
-        self._require_assumptions()
+        self.require_assumptions()
         return structure.switch_gap(self.model, switch.logits, self.ids[:, :-1], self.device)
 
     @contextmanager
@@ -301,7 +301,8 @@ class Subject:
         with self.weights.untrained(), self.passes.set_aside():
             yield
 
-    def _require_assumptions(self, of_probe: bool = False) -> None:
+    def require_assumptions(self, of_probe: bool = False) -> None:
+        """Refuses a model whose output is not a function of one row's ids."""
         model, probe = self.model, self.weights.probe if of_probe else None
         what = f"{self.weights.name}{' with its probe' * of_probe}"
 

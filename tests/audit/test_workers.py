@@ -20,7 +20,10 @@ from tests.support import ROOT, audit, own_claim, run_pytest
 # A plugin for the processes under test. It logs each batch of sums, and can die after some.
 WATCHER = """
 import os, signal
+from cl33.measure import backend
 from cl33.runtime.sums import RowSums
+
+backend.product_rates = lambda: {"blas": 1.0}  # On a busy machine, timing could choose either.
 
 add, batches = RowSums.add, []
 
@@ -112,7 +115,8 @@ def test_a_dead_worker_gives_an_error_row(mine, tmp_path):
     assert done.returncode != 0 and row["verdict"] == "error"
 
 
-def test_after_a_kill_the_run_carries_on_and_says_which_rows_it_reused(tiny, tmp_path):
+def test_after_a_kill_the_run_carries_on_and_says_which_rows_it_reused(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("cl33.measure.backend.product_rates", lambda: {"blas": 1.0})
     options = ("-m", "core", "--batch-rows=3")
     resume = f"--resume={tmp_path / 'sums'}"
     killed, kept = watched(tmp_path, f"--bundle={tiny}", *options, resume, DIE_AFTER="4")

@@ -67,6 +67,7 @@ def make_plots(report: Report) -> list[Plot]:
         if first and row.slice == first.slice and row.checkpoint in (None, first.checkpoint)
     ]
     plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows), _tape(rows)]
+    plots += [_lens(rows, "lens.stream", "stream"), _lens(rows, "lens.distance", "tokens back")]
     return [plot for plot in plots if plot]
 
 
@@ -196,6 +197,24 @@ def _tape(rows: list[Row]) -> Plot | None:
 
     caption = "The worst row and block. At an error of about 1, the start state is lost."
     return Plot(part_of(curves[0]), "Undoing the tape", caption, _svg(draw, 8)) if curves else None
+
+
+def _lens(rows: list[Row], claim: str, by: str) -> Plot | None:
+    rows = _of(rows, claim)
+    points = [
+        Point(subject_label(row), row) for row in rows if row.checkpoint == rows[0].checkpoint
+    ]
+
+    def draw(axes: Axes) -> None:
+        _dots(axes, points, "rate")
+        axes.set(xlabel="share of the sensitivity", xlim=(-0.05, 1.05))
+
+    caption = "How much each part of the record moves the prediction. Lines: 95 % intervals."
+    return (
+        Plot(part_of(rows[0]), f"The lens, by {by}", caption, _svg(draw, len(points)))
+        if rows
+        else None
+    )
 
 
 def _dots(axes: Axes, points: list[Point], unit: str) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from cl33.bundle.release import PUBLISHED, REFERENCE
-from cl33.catalogue import CLAIM_1, KINDS, Kind
+from cl33.catalogue import CLAIM_1, GRID, KINDS, Kind
 from cl33.report.render import controls, results
 from cl33.report.schema import ClaimSummary, Report, Row
 from cl33.report.summary import (
@@ -91,8 +91,13 @@ def selected_summaries(report: Report) -> list[ClaimSummary]:
 
 
 def for_scale(report: Report, summary: ClaimSummary) -> str:
-    """How much Claim 1's ratio varied between our recorded small models, if the report has that."""
-    recorded = report.training_controls
+    """What our recorded small models give for Claim 1 or §3.2, if the report has that."""
+    recorded, ratios = report.training_controls, report.grid_control
+    if summary.claim == GRID and summary.rows and ratios.keys() >= {"scan_pinned", "scan_shuffled"}:
+        return (
+            "For scale, on our model that navigates by its scan: held still"
+            f" {ratios['scan_pinned']:,.0f}×, shuffled {ratios['scan_shuffled']:,.0f}×."
+        )
     if summary.claim != CLAIM_1 or not summary.rows or not recorded:
         return ""
     return controls.ablation_spread(recorded) or ""

@@ -1,0 +1,68 @@
+"""The wedge memory and the tape memory. We know only their names, so each is our own reading.
+
+Both are causal, see nothing but the record, and give one vector for each block and position.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cl33 import algebra
+from cl33.algebra import COEFFICIENTS, DIM
+
+
+def wedge_recall(keys: Tensor, values: Tensor, queries: Tensor, log_decay: Tensor) -> Tensor:
+    """Contracts M_t = decay × M_{t−1} + key_t ∧ value_t with query_t, under η.
+
+    The vectors are (rows, time, blocks, 6), and `log_decay` is (blocks,).
+    """
+    steps = torch.arange(keys.shape[1], device=keys.device)
+    age = steps[:, None] - steps
+    weights = (log_decay[:, None, None] * age.clamp(min=0)).exp() * (age >= 0)
+    stored = torch.einsum("bts,rsbc->rtbc", weights, algebra.wedge(keys, values))
+    return algebra.apply(algebra.generator(stored), queries)
+
+
+class WedgeMemory(nn.Module):
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.vectors = nn.Linear(3 * blocks * COEFFICIENTS, 3 * blocks * DIM, bias=False)
+        # The decays start between 0.9 and 0.99, as the sigmoids of these.
+        self.decay = nn.Parameter(torch.linspace(2.2, 4.6, blocks))
+
+    def forward(self, flat_record: Tensor) -> Tensor:
+        keys, values, queries = self.vectors(flat_record).unflatten(-1, (3, -1, DIM)).unbind(2)
+        read = wedge_recall(keys, values, queries, F.logsigmoid(self.decay))
+        return read / (1 + read.square().sum(-1, keepdim=True)).sqrt()  # The sum has no bound.
+
+
+def earlier_states(rotors: Tensor, states: Tensor, depth: int) -> Iterator[Tensor]:
+    """Yields the states of 1, 2, … `depth` steps earlier, by undoing rotors with ηRᵀη.
+
+    Each is (rows, time, blocks, 6). Before the first position there is only the starting state.
+    """
+    time, identity = rotors.shape[1], torch.eye(DIM).to(rotors)
+    before = identity.expand(len(rotors), depth, *rotors.shape[2:])
+    undoing = torch.cat([before, algebra.inverse(rotors)], 1)
+    for back in range(depth):
+        inverse = undoing[:, depth - back : depth - back + time]
+        states = F.normalize((inverse * states[..., None, :]).sum(-1), dim=-1)
+        yield states
+
+
+class TapeMemory(nn.Module):
+    """The record chooses among the earlier states, by how far back and by what they hold."""
+
+    def __init__(self, blocks: int, depth: int) -> None:
+        super().__init__()
+        self.depth = depth
+        self.choice = nn.Linear(3 * blocks * COEFFICIENTS, blocks * (depth + DIM))
+
+    def forward(self, flat_record: Tensor, rotors: Tensor, states: Tensor) -> Tensor:
+        choice = self.choice(flat_record).unflatten(-1, (-1, self.depth + DIM))
+        by_distance, query = choice.split([self.depth, DIM], -1)
+        earlier = torch.stack(list(earlier_states(rotors, states, self.depth)), -2)
+        weights = (by_distance + (earlier * query[..., None, :]).sum(-1)).softmax(-1)
+        return (weights[..., None] * earlier).sum(-2)
