@@ -42,7 +42,10 @@ class Lens:
 
     def __init__(self, model: OperatorModel, ids: Tensor) -> None:
         self.model, self.text, self.targets = model, ids[:, :-1].contiguous(), ids[:, 1:]
-        self.record = torch.stack(list(model.emit(self.text)), 2)  # (rows, time, 3, blocks, width)
+        streams = model.emit(self.text)
+        if len({stream.shape for stream in streams}) > 1:
+            raise Unsupported("the lens takes a record of three streams of one shape")
+        self.record = torch.stack(list(streams), 2)  # (rows, time, 3, blocks, 15)
         self.spread = self.record.std(1, keepdim=True, correction=0)
         self.offset = torch.zeros_like(self.record, requires_grad=True)
         try:
@@ -70,13 +73,18 @@ class Lens:
         return logits.head(features).double().log_softmax(-1)[rows, self.targets[rows, positions]]
 
     def gradient(self, positions: Tensor) -> Tensor:
-        """Takes one position of each row. Returns (rows, time, 3, blocks, width)."""
+        """Takes one position of each row. Returns (rows, time, 3, blocks, 15)."""
         try:
             with torch.enable_grad():
                 total = self._log_probabilities(self.logits, positions).sum()
-                return torch.autograd.grad(total, self.offset, retain_graph=True)[0]
+                (gradient,) = torch.autograd.grad(total, self.offset, retain_graph=True)
         except RuntimeError as error:
             raise Unsupported(f"the model's code has no gradient: {first_line(error)}") from error
+        if not total.isfinite():
+            raise AuditError("the model's log-probabilities are not finite")
+        if not gradient.isfinite().all():  # A sound model can give that, as by a root of zero.
+            raise Unsupported("the model's code has no finite gradient")
+        return gradient
 
     def shares(self, positions: Tensor) -> Tensor:
         """Returns each position's and stream's share of a row's sensitivity, (rows, time, 3)."""

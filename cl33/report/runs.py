@@ -44,7 +44,8 @@ def form_groups(given: list[Run]) -> dict[str, list[Run]]:
 
     members: dict[object, list[Run]] = defaultdict(list)
     for place, run in enumerate(runs):
-        members[run.group or run.training.recipe_sha256 or place].append(run)
+        recipe, step = run.training.recipe_sha256, run.training.step
+        members[run.group or (recipe and (recipe, step)) or place].append(run)
     if len(members) == 1:  # These are all seeds of one design, so they are held against each other.
         return _with_distinct_names([(run.name, [run]) for run in runs])
     for group in members.values():

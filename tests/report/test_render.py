@@ -105,7 +105,7 @@ def test_the_page_in_a_browser(rendered, browser, width, media):
     page.goto(url)
     assert not events and page.locator("script, img, a").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.locator("figure svg").count() == 5 and page.locator(".miss").count() > 0
+    assert page.locator("figure svg").count() == 7 and page.locator(".miss").count() > 0
     assert "<script>alert(1)</script>" in page.text_content("section >> nth=1")
     assert page.locator(".summary").bounding_box()["y"] < 400
     first_claim = page.locator("section").first
