@@ -15,7 +15,7 @@ from cl33.bundle.tree import File
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.protocol import Decoder, OperatorModel
 from cl33.measure.tiles import columns
-from cl33.record import Edit, Record
+from cl33.record import INNER_CUTS, Edit, Record
 from cl33.witness.code import Code
 from cl33.witness.tensors import Stop
 
@@ -57,6 +57,8 @@ class AdaptedModel:
         raise AuditError("the adapter's forward never called edit on its record")
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
+        if cut not in (None, *INNER_CUTS):  # An adapter might take it for one that it knows.
+            raise Unsupported(f"an adapter has no {cut}")
         features: Tensor = self.call(self._optional("read"), record, cut)
         return features
 

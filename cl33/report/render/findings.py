@@ -23,10 +23,10 @@ def findings(report: Report, summary: ClaimSummary) -> list[Finding]:
     """The essential checks come first, then the other thresholds, then the printed figures."""
     behind = set(summary.rows)
     rows = [row for row in report.rows if row.id in behind]
-    if not any(row.expected and row.measured is not None for row in rows):
-        return []  # The verdict and its caveat say it all.
     if report.preview:
         return [finding(row, rows) for row in rows]
+    if not any(row.expected and row.measured is not None for row in rows):
+        return []  # The verdict and its caveat say it all.
     groups = defaultdict(list)
     for row in sorted(rows, key=_rank):
         alone = is_threshold(row) or question_of(row)
