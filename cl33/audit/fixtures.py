@@ -1,6 +1,7 @@
 """What a claim's test may ask for. Each checkpoint and slice is loaded once, by the bundle."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from cl33.audit.verdicts import Expected
 from cl33.audit.workers import take_a_gpu
 from cl33.bundle.peer import MATCHED_PEER, download_command
 from cl33.bundle.slices import Slice
-from cl33.errors import AuditError, Unsupported
+from cl33.errors import AuditError, UnmetAssumption, Unsupported
 from cl33.report.schema import Passage
 from cl33.runtime.bundle import Bundle
 
@@ -73,9 +74,14 @@ def subject(pytestconfig: pytest.Config, bundle: Bundle, claim_case: Case) -> "S
 
 
 @pytest.fixture
-def decoding(pytestconfig: pytest.Config, subject: "Subject") -> "Decoding":
+def decoding(pytestconfig: pytest.Config, subject: "Subject", expected: Expected) -> "Decoding":
     """The probe's reading of the entry's slice. The start of its first row goes into the report."""
-    found = subject.decode()
+    try:
+        found = subject.decode()
+    except UnmetAssumption as error:
+        # If only the batch is at fault, the error can show what each row gives alone.
+        found = replace(subject, passes=subject.passes.one_row_at_a_time(subject.slice)).decode()
+        expected.unmet = f"{error}. The figure shown is of one row at a time"
     pytestconfig.stash[STATE].passage = passage = Passage(
         source=next(iter(subject.slice.source_names), subject.slice.name),
         ids=found.ids[0, :PASSAGE_TOKENS].tolist(),

@@ -40,6 +40,7 @@ class Expected:
     def __init__(self, case: Case, is_preview: bool = False) -> None:
         self.case, self.entry, self.is_preview = case, case.entry, is_preview
         self.row: Row | None = None
+        self.unmet = ""  # An assumption that does not hold, so that the figure cannot be judged.
 
     @property
     def of(self) -> str:
@@ -64,6 +65,8 @@ class Expected:
         self.row = judge(self.case, measured, note)
         if self.is_preview and self.row.measured is not None:
             self.row = _as_preview(self.row)
+        if self.unmet:
+            self.row.verdict, self.row.detail = "error", self.unmet
         self.row.caution = _joined(caution, self.row.caution)
         if self.row.verdict not in ("pass", "reported"):
             raise NotAPass(self.row.detail)

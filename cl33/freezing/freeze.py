@@ -126,6 +126,10 @@ def _measure(
             figures[case.key] = Unsupported("its test is parametrised, so it has several figures")
         elif isinstance(outcome, Unsupported | UnmetAssumption):
             figures[case.key] = outcome
+        elif (
+            isinstance(outcome, Row) and outcome.verdict == "error" and outcome.measured is not None
+        ):
+            figures[case.key] = UnmetAssumption(outcome.detail)
         elif isinstance(outcome, Row):
             figures[case.key] = _printed(bundle, case, outcome)
         elif isinstance(outcome, AuditError):

@@ -120,7 +120,7 @@ def _figures(run: Run) -> dict[_Key, Row]:
         row
         for row in report.rows
         if row.kind in MEASURING and row.unit in UNITS and row.measured is not None
-        if row.checkpoint and row.slice in report.slices
+        if row.checkpoint and row.slice in report.slices and row.verdict != "error"
         if row.by_row or (row.interval and not has_sums)
     ]
     several = len({row.checkpoint for row in rows}) > 1

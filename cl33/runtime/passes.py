@@ -41,6 +41,16 @@ class Passes:
         self.cut_hashes: dict[tuple[Slice, str], str] = {}  # Of each user's cut, on a slice.
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
+    def one_row_at_a_time(self, rows: Slice) -> "Passes":
+        """Returns other passes of the same weights, in which these rows have no neighbours."""
+
+        def make() -> Passes:
+            single = Passes(self.weights)
+            single.resume_folder, single._batch_sizes = None, {rows.ids.shape[1]: 1}
+            return single
+
+        return self.results.once(("one row at a time", rows), make)
+
     def of(self, rows: Slice, work: str) -> RowSums:
         """Returns the sums of a pass so far. `work` is a cut, after DECODING for the probe's."""
         return self.results.once((rows, work), lambda: self._open_sums(rows, work))

@@ -93,3 +93,6 @@ def test_a_model_that_mixes_its_rows_is_left_unfrozen_with_the_reason(mine, monk
 
     monkeypatch.setattr(OperatorLM, "emit", mixing)
     assert re.search("total-top1: left as it is: .* depend on its batch", cl33("freeze", mine).out)
+    batched, single = (audit(mine, "-k", "total-top1", f"--batch-rows={n}") for n in (8, 1))
+    assert batched.having("error") == {"total-top1"} and not single.having("error")
+    assert batched.rows["total-top1"]["measured"] == single.rows["total-top1"]["measured"]

@@ -62,7 +62,7 @@ def _answer(row: Row) -> str:
 def _evidence(row: Row, figure: str) -> str:
     if row.cannot_fail:
         return "it cannot fail here, so it is not counted as a pass"
-    if row.measured is None:
+    if row.measured is None or row.verdict == "error":
         return "could not be measured" if row.verdict != "unmeasured" else "not measured"
     if row.unit == "logits":
         figure = f"logits move by {figure}"
