@@ -18,6 +18,7 @@ from cl33.bundle.checkpoints import (
     NO_CONFIG,
     Checkpoint,
     load_strictly,
+    with_tied_names,
     without_initialising,
 )
 from cl33.bundle.files import validate
@@ -74,12 +75,11 @@ def _checked_skeleton(build: Callable[[], Module], checkpoint: Checkpoint) -> Mo
             skeleton = build()
     except (RuntimeError, TypeError, ValueError, OverflowError) as error:
         raise _misfit(checkpoint, "it asks for sizes that no tensor can have") from error
-    wanted = skeleton.state_dict(keep_vars=True)
-    present = {id(tensor) for key, tensor in wanted.items() if key in checkpoint.state}
-    for key, tensor in wanted.items():
-        if id(tensor) not in present:
+    state = with_tied_names(checkpoint.state, skeleton)
+    for key, tensor in skeleton.state_dict().items():
+        if key not in state:
             raise _misfit(checkpoint, f"{key} is missing")
-        if (stored := checkpoint.state.get(key, tensor).shape) != tensor.shape:
+        if (stored := state[key].shape) != tensor.shape:
             raise _misfit(checkpoint, f"{key} should be {[*tensor.shape]}, and is {[*stored]}")
     return skeleton
 

@@ -23,9 +23,8 @@ from cl33.errors import AuditError, IntegrityError, first_line
 # This key of a config marks the checkpoint as one of our own classes.
 ARCHITECTURE = "cl33_architecture"
 NO_CONFIG = f"it holds no config; save the model's settings as {CONFIG_FILE} beside it"
-# Trainers keep settings under these keys, and a later one wins. Lightning uses hyper_parameters.
-# nanoGPT has the trainer's settings in config, and the model's in model_args.
-CONFIG_KEYS = ("hyper_parameters", "cfg", "config", "model_args")
+# A whole config is under the first of these keys that a checkpoint has.
+WHOLE_CONFIG_KEYS = ("config", "cfg")
 STEP_KEYS = ("step", "iter_num", "global_step")
 
 
@@ -38,13 +37,14 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        """Merges the places where trainers keep settings. Of two values, the later place's wins."""
+        lightning = _section(self.metadata, "hyper_parameters")
+        found = self.config_beside | lightning
         # Lightning saves a config that is an argument of the module one level further down.
-        for holder in (self.metadata.get("hyper_parameters"), self.metadata):
-            for key in CONFIG_KEYS if isinstance(holder, Mapping) else ():
-                if isinstance(section := holder.get(key), Mapping):  # type: ignore[union-attr]
-                    found |= section
-        return found | self.config_beside
+        for holder in (lightning, self.metadata):
+            # nanoGPT has the trainer's settings in config, and the model's in model_args.
+            found |= _section(holder, *WHOLE_CONFIG_KEYS) | _section(holder, "model_args")
+        return found
 
     @property
     def known_step(self) -> int | None:
@@ -100,11 +100,16 @@ class Checkpoint:
         ]
 
 
+def _section(holder: dict[str, Any], *keys: str) -> dict[str, Any]:
+    found = next((holder[key] for key in keys if key in holder), None)
+    return dict(found) if isinstance(found, Mapping) else {}
+
+
 def read_model(file: File) -> Checkpoint:
     """Reads a model's checkpoint, and the config.json beside it, if the file is not complete."""
     checkpoint = read_checkpoint(file.verified(), file.name)
     beside = file.sibling(CONFIG_FILE)
-    if beside.name not in file.tree.hashes or checkpoint.metadata.get("config"):
+    if beside.name not in file.tree.hashes or _section(checkpoint.metadata, *WHOLE_CONFIG_KEYS):
         return checkpoint
     try:
         config = json.loads(read_text(beside.verified(), MAX_TOML_BYTES))
@@ -173,6 +178,13 @@ class without_initialising(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def with_tied_names(state: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """Gives a tied tensor all of its names in the module. A safetensors file stores only one."""
+    wanted = module.state_dict(keep_vars=True)
+    stored = {id(tensor): state[key] for key, tensor in wanted.items() if key in state}
+    return {key: stored[id(one)] for key, one in wanted.items() if id(one) in stored} | state
+
+
 def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
     """Uses the file's fp32 tensors without a copy, and widens those in half precision."""
     widened: dict[tuple[int, torch.Size], Tensor] = {}  # so that tied tensors stay one
@@ -182,10 +194,7 @@ def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
         else tensor
         for key, tensor in checkpoint.state.items()
     }
-    # A safetensors file stores a tied tensor under only one of its names.
-    wanted = module.state_dict(keep_vars=True)
-    stored = {id(tensor): state[key] for key, tensor in wanted.items() if key in state}
-    state = {key: stored[id(one)] for key, one in wanted.items() if id(one) in stored} | state
+    state = with_tied_names(state, module)
     try:
         module.load_state_dict(state, strict=True, assign=True)
     except RuntimeError as error:

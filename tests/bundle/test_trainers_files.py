@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from cl33.bundle.checkpoints import read_model
+from cl33.bundle.tree import File
 from tests.support import CHAT, FROZEN, audit, cl33
 
 
@@ -89,3 +91,20 @@ def test_a_config_that_is_missing_or_wrong_gets_one_line(ours, tiny, tmp_path):
     path = safetensors(tmp_path, state, config)
     path.write_bytes(path.read_bytes()[:-9])
     cl33("bottleneck", "--ckpt", path).assert_one_line("cut off")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({"config": {"scale": 1}}, {"scale": 1}),
+        ({"cfg": {"scale": 1}}, {"scale": 1}),
+        ({"config": {"scale": 1}, "cfg": {"scale": 3, "gate": 3}}, {"scale": 1}),
+        ({"model_args": {"scale": 1}}, {"scale": 1, "bound": 2}),
+        ({"hyper_parameters": {"scale": 1}}, {"scale": 1, "bound": 2}),
+        ({}, {"scale": 2, "bound": 2}),
+    ],
+)
+def test_a_config_file_never_overrides_the_checkpoints_own_settings(metadata, expected, tmp_path):
+    (tmp_path / "config.json").write_text('{"scale": 2, "bound": 2}')
+    torch.save({"model": {"weight": torch.ones(2, 2)}, **metadata}, tmp_path / "model.pt")
+    assert read_model(File.loose(tmp_path / "model.pt")).config == expected
