@@ -11,6 +11,12 @@ from cl33.bundle.tree import Tree
 from cl33.errors import AuditError, first_line
 
 BY_HAND = "copy the release to a folder and pass --bundle DIR"
+NO_SUCH_FILE = "the Hub has no such repository, revision or file (404); check the name"
+OFFLINE = "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE"
+
+
+class Absent(AuditError):
+    """This file is not on the Hub or, offline, not in the cache. Another one may be."""
 
 
 def explain(error: BaseException) -> str:
@@ -23,7 +29,7 @@ def explain(error: BaseException) -> str:
         if status in (401, 403):
             return f"the Hub refused access ({status}); check the name, your network and HF_TOKEN"
         if status == 404:
-            return "the Hub has no such repository, revision or file (404); check the name"
+            return NO_SUCH_FILE
         if status and status >= 400:
             return f"the Hub answered {status}; try again later"
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or (
@@ -31,7 +37,7 @@ def explain(error: BaseException) -> str:
         ):
             return "the disk is full; free some space, or point HF_HOME at another disk"
         if type(cause).__name__ == "OfflineModeIsEnabled":
-            return "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE"
+            return OFFLINE
         if "Consistency check failed" in str(cause) or "complete message body" in str(cause):
             return "the download was cut off; run again"
     if any(type(cause).__name__.startswith(("Connect", "Read", "Proxy")) for cause in causes):
@@ -45,7 +51,9 @@ def hub_file(repository: str, name: str, **options: Any) -> Path:
     try:
         return Path(hf_hub_download(repository, name, **options))
     except Exception as error:  # The client raises OSError, ValueError and its HTTP errors.
-        raise AuditError(f"{repository}: cannot download {name}: {explain(error)}") from error
+        cause = explain(error)
+        kind = Absent if cause in (NO_SUCH_FILE, OFFLINE) else AuditError
+        raise kind(f"{repository}: cannot download {name}: {cause}") from error
 
 
 def pinned_tree(release: Release, force: bool = False) -> Tree:

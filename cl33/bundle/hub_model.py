@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from cl33.bundle.download import hub_file
+from cl33.bundle.download import Absent, hub_file
 from cl33.bundle.files import read_text
 from cl33.bundle.manifest import sha256
 from cl33.errors import AuditError, ManifestMismatch
@@ -51,11 +51,12 @@ class HubModel:
             cure = "cl33 freeze writes them into the ledger"
             raise AuditError(f"{self}: needs a commit as its revision, and a sha256; {cure}")
         path = self._weights()
-        digest = sha256(path)
         if path.suffix == ".json":
             shards = sorted(set(json.loads(read_text(path))["weight_map"].values()))
             files = (hub_file(self.repository, one, revision=path.parent.name) for one in shards)
             digest = hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
+        else:
+            digest = sha256(path)
         if self.sha256 not in (None, digest):
             hashes = f"sha256 {digest[:12]}..., pinned {(self.sha256 or '')[:12]}..."
             raise ManifestMismatch(f"{self}: its weights do not match the ledger's pin ({hashes})")
@@ -66,8 +67,6 @@ class HubModel:
         for name in WEIGHT_FILES:
             try:
                 return hub_file(self.repository, name, revision=self.revision)
-            except AuditError as error:
+            except Absent as error:
                 errors.append(error)
-                if not re.search(r"\(404\)|offline", str(error)):
-                    break
         raise errors[0]

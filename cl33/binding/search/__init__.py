@@ -13,3 +13,10 @@ class Unbound(AuditError):
     def __init__(self, message: str, findings: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.findings = findings or {}
+
+
+class Ambiguous(AuditError):
+    """The code can be read in more than one way, and an audit does not guess."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"ambiguous: {cause}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl33.binding.search import ADAPTER_HELP, Unbound
+from cl33.binding.search import ADAPTER_HELP, Ambiguous, Unbound
 from cl33.binding.search.construct import construct
 from cl33.binding.search.model import ForeignModel, capture, zeroed_logits
 from cl33.binding.search.probe import probe_from_file, probe_from_script
@@ -117,7 +117,7 @@ class FoundBinding:
             ]
             return
         # Taking the ops-off pass for the native one leaves a stream idle, which says the least.
-        raise min(problems, key=lambda problem: str(problem).startswith("ambiguous"))
+        raise min(problems, key=lambda problem: isinstance(problem, Ambiguous))
 
     def _match_ops_off(self, runner: Runner, truth: Truth, off: list[int]) -> list[str]:
         """Takes the first choice of streams whose zeroed Bs gives the script's ops-off losses."""
@@ -155,9 +155,7 @@ class FoundBinding:
 
             same = next((one for one in stages.in_order() if is_zeroed(one.Bs)), None)
             if not (same or is_zeroed()) and (other := next(filter(is_zeroed, stage[1:]), None)):
-                raise AuditError(
-                    f"ambiguous: {switch.name} zeroes {other}, but {stage.Bs} moves the scan"
-                )
+                raise Ambiguous(f"{switch.name} zeroes {other}, but {stage.Bs} moves the scan")
             stage, verb = same or stage, "gives" if same else "does NOT give"
             agreement = f"its own {switch.name} {verb} the same logits as zeroing this Bs"
         self.evidence = [
@@ -191,8 +189,8 @@ class FoundBinding:
                 yield search, roles, stages
             self.findings.setdefault("candidates", list(search.considered))
             problems.append(
-                AuditError(
-                    "ambiguous: no single choice of streams moves the scan, the queries and the"
+                Ambiguous(
+                    "no single choice of streams moves the scan, the queries and the"
                     f" keys. Candidates: {'; '.join(search.considered) or 'none'}"
                 )
             )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from cl33.binding.search import Ambiguous
 from cl33.binding.search.runner import Runner, runner_of_forward, sample_ids
 from cl33.bundle.checkpoints import NO_CONFIG, Checkpoint, load_strictly, without_initialising
 from cl33.errors import AuditError, first_line
@@ -56,7 +57,7 @@ def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple
     ids = sample_ids(2, 9, runner.vocab_size, device)
     if any(not torch.equal(runner.logits(ids), other.logits(ids)) for other, _ in found[1:]):
         names = ", ".join(one.name for one, _ in found)
-        raise AuditError(f"ambiguous: several classes load it and behave differently: {names}")
+        raise Ambiguous(f"several classes load it and behave differently: {names}")
     unused = ", ".join(sorted(checkpoint.config.keys() - keys)) or "none"
     return runner, f"{runner.name}, the class that loads it strictly; unused config keys: {unused}"
 

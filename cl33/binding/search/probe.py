@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cl33.algebra import COEFFICIENTS
-from cl33.binding.search import activation
+from cl33.binding.search import Ambiguous, activation
 from cl33.binding.search.model import ForeignModel, capture
 from cl33.binding.search.runner import sample_ids
 from cl33.binding.search.stage import Stage, Stages
@@ -135,16 +135,16 @@ def probe_from_file(
         )
     if not stages.is_certain:
         forms = "; ".join(" or ".join(map(str, forms)) for forms in stages.forms)
-        raise AuditError(f"ambiguous: {unseen}, and the probe could read: {forms}")
+        raise Ambiguous(f"{unseen}, and the probe could read: {forms}")
     if any(isinstance(value, Tensor) for _, value in leaves(checkpoint.metadata)):
         cause = "its file holds further tensors, perhaps to scale its input"
-        raise AuditError(f"ambiguous: {unseen}, and {cause}")
+        raise Ambiguous(f"{unseen}, and {cause}")
     names, told_by = activation.from_metadata(checkpoint), "the probe's metadata"
     if not names:
         names, told_by = activation.from_source(runner.code), "the probe's source code"
     if len(names) != 1 or not names <= ACTIVATIONS.keys():
         listed = ", ".join(sorted(names)) or "none named"
-        raise AuditError(f"ambiguous: {unseen}, and its activation is: {listed}")
+        raise Ambiguous(f"{unseen}, and its activation is: {listed}")
     name = names.pop()
     config = ProbeConfig(record_width=width, hidden=len(b1), vocab_size=len(b2), activation=name)
     with torch.device("meta"):
