@@ -66,6 +66,12 @@ class _Embedded:
         return report
 
 
+def require_claims(folders: Sequence[Path]) -> None:
+    """Call it before any download or measuring, so that a mistyped path costs no wait."""
+    if absent := [path for path in folders if not path.exists()]:
+        raise AuditError(f"{absent[0]}: no such file or folder of claims")
+
+
 def run_cases(bundle: Bundle, cases: list[Case], folders: Sequence[Path] = ()) -> list[Outcome]:
     """`folders` hold a user's own claims. A case that no test claims has no outcome."""
     embedded = _Embedded(State(bundle, cases))

@@ -19,7 +19,6 @@ from cl33.cli.common import (
     settings,
     show,
 )
-from cl33.errors import AuditError
 
 
 def compare(
@@ -43,14 +42,14 @@ def compare(
     resume: Resume = None,
 ) -> None:
     """Give each shared figure's difference with its interval. The first run is the yardstick."""
-    from cl33.comparing.sources import Measuring, read_runs
+    from cl33.audit.embedded import require_claims
+    from cl33.comparing.sources import Measuring, read_runs, with_group
     from cl33.report.comparison import compare_runs
     from cl33.report.render import comparison
 
-    inputs = [Path(name) for run in runs for name in (run, *run.partition("=")[2].split(","))]
+    inputs = [Path(name) for run in runs for name, _ in with_group(run)]
     require_own_files([markdown, html], [*inputs, *(claims or ()), slice_file])
-    if absent := [path for path in claims or () if not path.exists()]:
-        raise AuditError(f"{absent[0]}: no such file or folder of claims")
+    require_claims(claims or ())
     chosen = settings(trust_code, adapter, batch_rows, resume)
     found = compare_runs(read_runs(runs, Measuring(device, chosen, slice_file, claims or ())))
     if markdown:

@@ -48,14 +48,14 @@ class _Source:
 
 def read_runs(words: list[str], how: Measuring) -> list[Run]:
     """Each word is a path, or GROUP=PATH[,PATH…]. All are checked before any is measured."""
-    named = [pair for word in words for pair in _with_group(word)]
+    named = [pair for word in words for pair in with_group(word)]
     sources = [_source(name, group, how) for name, group in named]
     if all(one.slices for one in sources) and not set.intersection(*(s.slices for s in sources)):
         raise different_slices(", ".join(name for name, _ in named))
     return [source.measure() for source in sources]
 
 
-def _with_group(word: str) -> list[tuple[str, str | None]]:
+def with_group(word: str) -> list[tuple[str, str | None]]:
     group, _, paths = word.partition("=")
     if not (group and paths) or Path(word).exists():
         return [(word, None)]
@@ -164,11 +164,12 @@ def _measured(name: str, bundle: Bundle, how: Measuring) -> Report:
         for checkpoint in dict.fromkeys(case.entry.checkpoint for case in cases):
             bundle.unload_all_but(checkpoint, how.device)
             bundle.subject(checkpoint, device=how.device).require_causal()
-        for _, outcome in run_cases(bundle, cases, how.claims):
-            if isinstance(outcome, Row):
-                rows.append(outcome)
-            elif not isinstance(outcome, Unsupported):
-                raise AuditError(first_line(outcome)) from outcome
+            its_cases = [case for case in cases if case.entry.checkpoint == checkpoint]
+            for _, outcome in run_cases(bundle, its_cases, how.claims):
+                if isinstance(outcome, Row):
+                    rows.append(outcome)
+                elif not isinstance(outcome, Unsupported):
+                    raise AuditError(first_line(outcome)) from outcome
     except AuditError as error:
         raise AuditError(f"{name}: {error}") from error
     finally:

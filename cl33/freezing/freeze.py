@@ -11,7 +11,7 @@ from typing import Any
 import tomlkit
 
 from cl33.audit.cases import Case, make_cases
-from cl33.audit.embedded import run_cases
+from cl33.audit.embedded import require_claims, run_cases
 from cl33.bundle.contents import find_weights
 from cl33.bundle.files import parse_toml, read_text, write_text
 from cl33.bundle.ledger import Entry, Ledger, read_ledger
@@ -44,8 +44,7 @@ def freeze(
     """
     if not folder.is_dir():
         raise AuditError(f"{folder}: no such folder")
-    if absent := [path for path in claims if not path.exists()]:
-        raise AuditError(f"{absent[0]}: no such file or folder of claims")
+    require_claims(claims)
     tree, path = Tree.as_it_stands(folder, files_to_list(folder)), folder / LEDGER
     document = _document(tree, path, checkpoint, probe)
     ledger = parse_toml(tomlkit.dumps(document), Ledger, path)

@@ -62,9 +62,8 @@ class ModuleCuts:
             raise AuditError(f"{cut.name}: the model has no such module; the nearest are {near}")
 
         def hook(_: nn.Module, inputs: Any, output: Any) -> Any:
-            first = (
-                output[0] if type(output) is tuple else output
-            )  # Attention also returns weights.
+            # An attention returns its weights after its output.
+            first = output[0] if type(output) is tuple else output
             if not (isinstance(first, Tensor) and first.is_floating_point()):
                 raise AuditError(f"{cut.name}: that module returns no tensor of numbers")
             return (change(first), *output[1:]) if type(output) is tuple else change(first)

@@ -13,7 +13,7 @@ from cl33.report.drift import ABSOLUTE_DRIFT
 from cl33.report.notation import figure_text
 from cl33.report.schema import Report, Row, SliceFacts, read_report
 
-WEIGHT_FILES, SLICE_FILES = WEIGHT_SUFFIXES, (".npy", ".npz")
+SLICE_FILES = (".npy", ".npz")
 # A figure that was the paper's, or our threshold, must not quietly become the bundle's own.
 BASIS_STRENGTH = {"frozen": 0, "ours": 1, "arithmetic": 2, "paper": 2}
 
@@ -75,7 +75,7 @@ def compare(
     ]
     result.changes += [f"sha256 of {line}" for line in _differences(hashes[0], hashes[1], 12)]
     result.changes += _differences(old.environment, new.environment, 80)
-    if weights := changed_files(old, new.bundle.files, WEIGHT_FILES):
+    if weights := changed_files(old, new.bundle.files, WEIGHT_SUFFIXES):
         line = f"the weights differ from the baseline's ({', '.join(weights)})"
         if result.regressions and is_another_model(old, new.bundle.files):
             cure = "if that is intended, write a new baseline"
@@ -92,7 +92,7 @@ def changed_files(old: Report, hashes: Mapping[str, str], suffixes: tuple[str, .
 
 def is_another_model(old: Report, hashes: Mapping[str, str]) -> bool:
     """With other weights and other slices, single figures say nothing, so one line is enough."""
-    return all(changed_files(old, hashes, kind) for kind in (WEIGHT_FILES, SLICE_FILES))
+    return all(changed_files(old, hashes, kind) for kind in (WEIGHT_SUFFIXES, SLICE_FILES))
 
 
 def figure_gap(one: Row, other: Row) -> float:

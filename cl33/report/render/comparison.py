@@ -26,11 +26,12 @@ class Table(NamedTuple):
 
 def tables(found: RunComparison) -> list[Table]:
     """One table for each group after the first, and one of the checkpoints on the way."""
+    rows = list(map(_as_row, found.differences))
     made = [
         Table(
             f"{b} against {a}",
             ("figure", a, b, "difference", "95 % interval", "verdict"),
-            [_cells(one, found.differences) for one in some],
+            [_cells(one, rows) for one in some],
         )
         for (a, b), some in groupby(found.differences, lambda one: (one.a, one.b))
     ]
@@ -52,12 +53,12 @@ def _as_row(one: Compared) -> Row:
     return Row.model_validate({"id": one.claim, "verdict": "reported", **fields})
 
 
-def _cells(one: Compared, among: list[Compared]) -> tuple[str, ...]:
+def _cells(one: Compared, among: list[Row]) -> tuple[str, ...]:
     def signed(value: float) -> str:
         return f"{value:+,.0f}" if abs(value) >= 100 else f"{value:+.3g}"
 
     row = _as_row(one)
-    place = results.where(row, list(map(_as_row, among)))
+    place = results.where(row, among)
     return (
         results.label(row) + (f" ({place})" if place else ""),
         *(figure_text(value, one.unit) for value in (one.a_value, one.b_value)),
