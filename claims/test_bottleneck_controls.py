@@ -71,7 +71,6 @@ def test_a_model_without_operators_with_its_last_state_damaged(
 ) -> None:
     """A plain transformer with its last hidden state damaged shows what any model would lose."""
     plain = hub_subject(PLAIN_TRANSFORMER, str(subject.device)).on(subject.slice)
-    vocabularies = [one.get_vocab() for one in (subject.tokenizer, plain.tokenizer) if one]
-    if vocabularies[0] != vocabularies[-1] or subject.slice.ids.max() >= plain.model.vocab_size:
+    if not subject.slice_means_the_same_to(plain):
         raise Unsupported(f"the slice has ids that {PLAIN_TRANSFORMER} does not")
     expected.check(plain.ratio(expected.choose(LAST_STATE)))

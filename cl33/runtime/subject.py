@@ -229,6 +229,15 @@ class Subject:
         """The tokenizer that comes with the model's files. Most operator models ship none."""
         return own_tokenizer(self.weights)
 
+    def slice_means_the_same_to(self, other: "Subject") -> bool:
+        """Whether another model has each of the slice's ids, with the same spelling where known."""
+        ids, ours, theirs = np.unique(self.slice.ids).tolist(), self.tokenizer, other.tokenizer
+        if ids[-1] >= other.model.vocab_size:
+            return False
+        if ours is None or theirs is None:
+            return True
+        return all(ours.id_to_token(one) == theirs.id_to_token(one) for one in ids)
+
     def bits_per_byte(self) -> Figure:
         """Divides the loss by the UTF-8 bytes of the scored text, if the tokenizer is known."""
         nats, sizes = self.score().nats, scored_bytes(self.passes, self.slice)

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from cl33.api import Bundle, Settings, open_bundle
 from cl33.measure import backend
@@ -109,3 +111,18 @@ def test_the_probes_controls_share_the_emitters_pass_while_it_fits(tiny, monkeyp
     shared, rows = decode_each()
     monkeypatch.setattr("cl33.runtime.kept_records.MAX_BYTES", 0)
     assert decode_each() == (pytest.approx(shared, rel=1e-3), 3 * rows) and rows == 6
+
+
+def test_a_slice_means_the_same_to_a_model_that_spells_its_ids_alike(tiny, monkeypatch):
+    ours, theirs = (open_bundle(tiny).subject(slice="frozen") for _ in range(2))
+    words = {f"w{token}": token for token in range(ours.model.vocab_size)}
+
+    def means_the_same(vocabulary):
+        spelt = {ours.weights: words | {"<added>": len(words)}, theirs.weights: vocabulary}
+        monkeypatch.setattr(
+            "cl33.runtime.subject.own_tokenizer", lambda one: Tokenizer(WordLevel(spelt[one]))
+        )
+        return ours.slice_means_the_same_to(theirs)
+
+    assert means_the_same(words)
+    assert not means_the_same({word.upper(): token for word, token in words.items()})
