@@ -38,41 +38,46 @@ def _refined(rotors: Tensor) -> Tensor:
 
 
 def _unit(states: Tensor) -> Tensor:
-    return states * states.square().sum(1, keepdim=True).rsqrt()
+    return states.mul_(states.square().sum(1, keepdim=True).rsqrt_())
 
 
 def reversal_errors(rotors: Tensor) -> Tensor:
-    """Scans L steps forward and back for each L, and returns the worst block's error, (time,).
+    """Scans L steps forward and back for each L, and returns the worst block's error, (..., time).
 
-    The rotors are (time, blocks, 6, 6). A state is kept at unit length, since boosts would overflow
-    it. The error is its distance from the start: 2 is the most, and 1.4 means that nothing is left.
+    The rotors are (..., time, blocks, 6, 6). A state is kept at unit length, since boosts would
+    overflow it. The error is its distance from the start: 2 is the most, and 1.4 leaves nothing.
     """
     random = torch.Generator().manual_seed(START_SEED)
-    start = _unit(torch.randn(rotors.shape[1], algebra.DIM, 1, generator=random).to(rotors))
-    states = [start]
-    for rotor in rotors:
+    start = _unit(torch.randn(rotors.shape[-3], algebra.DIM, 1, generator=random).to(rotors))
+    # The blocks of all rows take each step together.
+    start = start.repeat(rotors.shape[:-4].numel(), 1, 1)
+    steps, states = rotors.movedim(-4, 0).flatten(1, -3), [start]
+    for rotor in steps:
         states.append(_unit(rotor @ states[-1]))
     # All lengths go back together. Each one joins the others at its own last step.
     tapes = start[..., :0]
-    for step, undo in zip(range(len(rotors), 0, -1), algebra.inverse(rotors).flip(0), strict=True):
-        tapes = _unit(undo @ torch.cat([states[step], tapes], dim=2))
+    for state, undo in zip(states[:0:-1], algebra.inverse(steps).flip(0), strict=True):
+        tapes = _unit(undo @ torch.cat([state, tapes], dim=2))
     # A state that cancelled to nothing is lost, and a rotor that is not finite is a fault.
-    return (tapes - start).norm(dim=1).nan_to_num(2.0).amax(0) + nan_unless_finite(rotors.sum())
+    errors = (tapes - start).norm(dim=1).nan_to_num(2.0)
+    worst = errors.view(*rotors.shape[:-4], -1, len(steps)).amax(-2)
+    return worst + nan_unless_finite(rotors.flatten(-4).sum(-1, keepdim=True))
 
 
 def _drifts(rotors: Tensor) -> Tensor:
     """Returns the largest entry of PᵀηP − η, for float64 products P of DRIFT_STEPS rotors."""
-    products, drifts = rotors.double(), []
+    products, drifts = rotors.double().movedim(-4, 0), []
+    none = products.new_zeros(rotors.shape[:-4])
     for _ in DRIFT_STEPS:
-        drifts.append(_defect(products).abs().max() if len(products) else products.new_zeros(()))
+        drifts.append(_defect(products).abs().amax((0, -3, -2, -1)) if len(products) else none)
         products = products[1::2] @ products[: len(products) // 2 * 2 : 2]
-    return torch.stack(drifts)
+    return torch.stack(drifts, -1)
 
 
 def tape_row(rotors: Tensor) -> Sums:
-    """Turns a row's rotors, (time, blocks, 6, 6), into drifts and each precision's errors."""
+    """Turns each row's rotors, (..., time, blocks, 6, 6), into its drifts and its errors."""
     errors = [reversal_errors(rotors.float()).double(), reversal_errors(_refined(rotors))]
-    return torch.cat([_drifts(rotors), *errors]).cpu().numpy()
+    return torch.cat([_drifts(rotors), *errors], -1).cpu().numpy()
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def reversal(subject: Subject) -> tape.Tape:
 
     def measure(batch: list[int]) -> Sums:
         ids = subject.batch(batch)[:, :-1][:, : tape.MAX_LENGTH]
-        return np.stack([tape.tape_row(row) for row in model.rotors(model.emit(ids))])
+        return tape.tape_row(model.rotors(model.emit(ids)))
 
     if subject.slice.ids.shape[1] < 2:
         raise Unsupported("rows of one id have no tape")

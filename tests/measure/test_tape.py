@@ -57,3 +57,11 @@ def test_a_rotor_that_is_not_finite_gives_no_figure():
         found.drift("32")
     with pytest.raises(AuditError, match="fp32 or float64"):
         found.longest("fp16")
+
+
+def test_rows_that_go_together_get_the_figures_that_they_get_alone():
+    rotors = algebra.exp(torch.randn(3, 20, 2, 15, generator=torch.Generator().manual_seed(0)))
+    rotors[1, 7, 0] = torch.nan
+    alone = np.stack([tape_row(row) for row in rotors])
+    np.testing.assert_array_equal(tape_row(rotors), alone)
+    assert np.isfinite(alone[[0, 2]]).all()
