@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -35,8 +36,10 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def time_products(side: int, device: torch.device, tries: int = 4) -> dict[str, float]:
-    """Returns each back end's best rate on square matrices, in operations a second."""
+def time_products(
+    side: int, device: torch.device, tries: int = 4, pick: Callable[[Any], float] = min
+) -> dict[str, float]:
+    """Returns each back end's rate on square matrices, in operations a second."""
     random = torch.Generator().manual_seed(0)
     x, weight = torch.randn(2, side, side, generator=random, dtype=torch.float32).to(device)
     products = {"blas": partial(F.linear, x, weight)}
@@ -47,12 +50,13 @@ def time_products(side: int, device: torch.device, tries: int = 4) -> dict[str, 
         products["onednn, packed weights"] = partial(_onednn_linear, x, packed)
     rounds = [[seconds_of(one, device) for one in products.values()] for _ in range(tries)]
     columns = zip(products, zip(*rounds, strict=True), strict=True)
-    return {name: 2 * side**3 / min(seconds) for name, seconds in columns}
+    return {name: 2 * side**3 / pick(seconds) for name, seconds in columns}
 
 
 @cache
 def product_rates() -> dict[str, float]:
-    return time_products(SIDE, torch.device("cpu"))
+    """Takes the median, because a shared machine may be briefly faster for one back end."""
+    return time_products(SIDE, torch.device("cpu"), tries=5, pick=median)
 
 
 class fastest_products(TorchFunctionMode):
