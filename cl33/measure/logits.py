@@ -7,6 +7,7 @@ product is made at once, so the result is always that of the model's own code.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from cl33.measure.tiles import Scan, affine_losses, scan_vocabulary
+from cl33.measure.screening import scan_affine
+from cl33.measure.tiles import AffineHead, Scan, affine_losses, scan_vocabulary
 
 # Two sets of logits are compared in pieces of so many positions.
 COMPARED_POSITIONS = 128
 _PRODUCTS = {"matmul", "__matmul__", "mm"}
-_PROPERTIES = {"shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "requires_grad"}
+_PROPERTIES = {
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "is_cuda",
+    "is_cpu",
+    "is_nested",
+    "requires_grad",
+}
 _QUERIES = {"size", "dim", "numel", "__len__", "is_floating_point"}
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "unsqueeze", "float", "to", "detach"}
 
@@ -40,17 +51,20 @@ class Logits:
     def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
         if self.weight is None:
             return features[..., vocabulary]
-        bias = None if self.bias is None else self.bias[vocabulary]
-        return F.linear(features, self.weight[vocabulary], bias)
+        return AffineHead(self.weight, self.bias)(features, vocabulary)
 
     def scan(self, targets: Tensor, top: int = 0) -> Scan:
-        return scan_vocabulary(self.head, self.features, targets.flatten(), self.vocab_size, top)
+        targets = targets.flatten()
+        if self.weight is None:
+            return scan_vocabulary(self.head, self.features, targets, self.vocab_size, top)
+        return scan_affine(AffineHead(self.weight, self.bias), self.features, targets, top)
 
     def losses(self, targets: Tensor) -> Tensor:
         """Returns the cross-entropy of each target in float64 nats, in the shape of `targets`."""
         if self.weight is None:
             return self.scan(targets).losses.view_as(targets)
-        losses = affine_losses(self.head, self.weight, self.features, targets.flatten())
+        scan = partial(scan_affine, AffineHead(self.weight, self.bias))
+        losses = affine_losses(self.head, self.weight, self.features, targets.flatten(), scan)
         return losses.view_as(targets)
 
     def gaps(self, other: "Logits", among: Tensor | None = None) -> Tensor:
@@ -108,7 +122,7 @@ class _DeferredHead(TorchFunctionMode):
             return func(*args, **kwargs)
         if self.made is None and args and id(args[0]) in self.placeholders:
             name = getattr(func, "__name__", "")
-            if name in _QUERIES or (name == "__get__" and func.__self__.__name__ in _PROPERTIES):
+            if is_query(func):
                 return func(*args, **kwargs)
             if name == "contiguous" or (name == "__getitem__" and _takes_all(args[1])):
                 return args[0]
@@ -150,6 +164,12 @@ class _DeferredHead(TorchFunctionMode):
             return None
         # These are copies, because the model may go on to change them in place.
         return Logits(x.flatten(0, -2).clone(), weight, None if bias is None else bias.clone())
+
+
+def is_query(func: Any) -> bool:
+    """Whether a torch function asks about a tensor's form, and reads none of its values."""
+    name = getattr(func, "__name__", "")
+    return name in _QUERIES or (name == "__get__" and func.__self__.__name__ in _PROPERTIES)
 
 
 def _takes_all(index: Any) -> bool:

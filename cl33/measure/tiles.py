@@ -1,9 +1,12 @@
 """Cross-entropy and the likeliest tokens, from a head that is run one vocabulary tile at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Head = Callable[[Tensor, slice], Tensor]
@@ -25,6 +28,23 @@ class Scan(NamedTuple):
     top_logits: Tensor  # (n, top), falling
     top_tokens: Tensor  # (n, top)
 
+    @classmethod
+    def joined(cls, parts: Iterable["Scan"]) -> "Scan":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def at(self, positions: Tensor) -> "Scan":
+        return Scan(*(field[positions] for field in self))
+
+
+@dataclass(frozen=True)
+class AffineHead:
+    weight: Tensor  # (vocabulary, width)
+    bias: Tensor | None
+
+    def __call__(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
+        bias = None if self.bias is None else self.bias[vocabulary]
+        return F.linear(features, self.weight[vocabulary], bias)
+
 
 def columns(logits: Tensor, vocabulary: slice = slice(None)) -> Tensor:
     """Serves as the head of a model whose features are its logits already."""
@@ -36,70 +56,89 @@ def scan_vocabulary(
 ) -> Scan:
     """Scores features (n, width) against targets (n,), with one tile of logits in memory."""
     positions, tokens = CPU_TILE if features.device.type == "cpu" else GPU_TILE
+    tokens *= max(1, positions // max(1, len(features)))  # Few positions get wider tiles.
     tiles = [slice(low, min(low + tokens, vocab_size)) for low in range(0, vocab_size, tokens)]
-    parts = [
-        _scan_tiles(head, some_features, some_targets, tiles, top)
-        for some_features, some_targets in zip(
-            features.split(positions), targets.split(positions), strict=True
-        )
-    ]
-    return Scan(*map(torch.cat, zip(*parts, strict=True)))
+    blocks = zip(features.split(positions), targets.split(positions), strict=True)
+    return Scan.joined(_scan_tiles(head, *block, tiles, top) for block in blocks)
 
 
 def _scan_tiles(
-    head: Head, features: Tensor, targets: Tensor, tiles: list[slice], top: int
+    head: Head, features: Tensor, targets: Tensor, tiles: list[slice], top: int, wary: bool = False
 ) -> Scan:
-    count = len(targets)
-    log_sums = []
-    target_logits = features.new_full((count,), torch.nan)
-    top_logits = features.new_full((count, top), -torch.inf)
-    top_tokens = targets.new_full((count, top), -1)
+    """Unless it is `wary`, it looks at the first tile's range alone, and at the sums afterwards."""
+    top_logits = features.new_full((len(targets), top), -torch.inf)
+    top_tokens = targets.new_full((len(targets), top), -1)
+    column = (targets % tiles[0].stop)[:, None]
+    sums, picked = [], []
     for tile in tiles:
         logits = head(features, tile)
-        log_sums.append(_log_sum_exp(logits))
-        column = (targets - tile.start).clamp(0, logits.shape[1] - 1)
-        picked = logits.gather(1, column[:, None])[:, 0]
-        target_logits = torch.where(column + tile.start == targets, picked, target_logits)
+        wary = wary or (tile.start == 0 and not _is_safe(logits))
+        if tile is tiles[-1]:
+            column = column.clamp(max=logits.shape[1] - 1)
+        picked.append(logits.gather(1, column))
         if top:
-            # Most tiles hold nothing for most positions, and a maximum is cheaper than a sort.
-            rows = (logits.amax(1) > top_logits[:, -1]).nonzero()[:, 0]
-            found = logits[rows].topk(min(top, logits.shape[1]))
-            merged = torch.cat([top_logits[rows], found.values], 1)
-            order = merged.argsort(dim=1, descending=True, stable=True)[:, :top]
-            merged_tokens = torch.cat([top_tokens[rows], found.indices + tile.start], 1)
-            top_logits[rows] = merged.gather(1, order)
-            top_tokens[rows] = merged_tokens.gather(1, order)
-    losses = torch.stack(log_sums).logsumexp(0) - target_logits.double()
-    return Scan(losses, target_logits, top_logits, top_tokens)
+            _merge_likeliest(top_logits, top_tokens, logits, tile.start)
+        # The tile is now written over, and another head's may be a view of the caller's logits.
+        logits = logits if isinstance(head, AffineHead) else logits.clone()
+        sums.append(log_sum_exp_(logits) if wary else logits.exp_().sum(1))
+    totals = torch.stack(sums).logsumexp(0) if wary else torch.stack(sums).double().sum(0).log()
+    if not (wary or _is_safe(totals)):
+        return _scan_tiles(head, features, targets, tiles, top, wary=True)
+    known = (targets >= 0) & (targets < tiles[-1].stop)
+    place = (targets // tiles[0].stop).where(known, 0)[:, None]
+    target_logits = torch.cat(picked, 1).gather(1, place)[:, 0].where(known, torch.nan)
+    return Scan(totals - target_logits.double(), target_logits, top_logits, top_tokens)
 
 
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    low, high = logits.aminmax()
-    if low > -SAFE_LOGIT and high < SAFE_LOGIT:
-        return logits.exp().sum(1).double().log()
+def _merge_likeliest(top_logits: Tensor, top_tokens: Tensor, logits: Tensor, start: int) -> None:
+    # Most tiles hold nothing for most positions, and a maximum is cheaper than a sort.
+    rows, top = (logits.amax(1) > top_logits[:, -1]).nonzero()[:, 0], top_logits.shape[1]
+    if len(rows):
+        found = logits[rows].topk(min(top, logits.shape[1]))
+        merged = torch.cat([top_logits[rows], found.values], 1)
+        order = merged.argsort(dim=1, descending=True, stable=True)[:, :top]
+        merged_tokens = torch.cat([top_tokens[rows], found.indices + start], 1)
+        top_logits[rows] = merged.gather(1, order)
+        top_tokens[rows] = merged_tokens.gather(1, order)
+
+
+def _is_safe(logits: Tensor) -> bool:
+    return bool((logits.abs() < SAFE_LOGIT).all())
+
+
+def log_sum_exp_(logits: Tensor) -> Tensor:
+    """Takes (n, tokens) of any size, which it writes over, and returns (n,) in float64."""
     peak = logits.amax(1, keepdim=True)
     # The logits are clamped, because exponentials that underflow are slow on a CPU and add nothing.
-    sums = (logits - peak).clamp_(min=-SAFE_LOGIT).exp_().sum(1).double().log() + peak[:, 0]
+    sums = logits.sub_(peak).clamp_(min=-SAFE_LOGIT).exp_().sum(1).double().log() + peak[:, 0]
     # A tile may hold nothing but padding logits of −∞. A NaN or +∞ has made its sum NaN already.
     return torch.where(peak[:, 0].isneginf(), -torch.inf, sums)
 
 
-def affine_losses(head: Head, weight: Tensor, features: Tensor, targets: Tensor) -> Tensor:
+def affine_losses(
+    head: Head,
+    weight: Tensor,
+    features: Tensor,
+    targets: Tensor,
+    scan: Callable[[Tensor, Tensor], Scan] | None = None,
+) -> Tensor:
     """Returns `scan_vocabulary`'s losses for a head that is `weight` and a bias, with less work.
 
     With Bs at zero, most positions may have the same features up to rounding. Where they lie δ from
     the last position's and no logit can move by more than r = |δ| max|w|, the first-order expansion
-    of log-sum-exp is wrong by at most r²/2. Positions with r > SHARED_RADIUS get the whole head.
+    of log-sum-exp is wrong by at most r²/2. Positions with r > SHARED_RADIUS get the whole head,
+    through `scan` if that is given.
     """
+    scan = scan or partial(scan_vocabulary, head, vocab_size=len(weight))
     offsets = features - features[-1]
     distances = offsets.norm(dim=1)
     if not distances.median() < SHARED_RADIUS * features[-1].norm():
-        return scan_vocabulary(head, features, targets, len(weight)).losses
+        return scan(features, targets).losses
     logits = head(features[-1:], slice(None))[0].double()
     slope = logits.softmax(0).to(weight.dtype) @ weight
     losses = logits.logsumexp(0) - logits[targets] + (offsets * (slope - weight[targets])).sum(1)
     shared = distances * weight.norm(dim=1).max() <= SHARED_RADIUS
     rest = ~(shared & losses.isfinite())
     if rest.any():
-        losses[rest] = scan_vocabulary(head, features[rest], targets[rest], len(weight)).losses
+        losses[rest] = scan(features[rest], targets[rest]).losses
     return losses

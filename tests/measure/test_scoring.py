@@ -109,6 +109,17 @@ def test_tiles_are_exact_at_any_scale_and_never_hide_a_bad_logit(scale, poison):
     torch.testing.assert_close(losses, truth, equal_nan=True, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("late", [70.0, 200.0, -200.0])
+def test_a_first_tile_of_small_logits_does_not_vouch_for_the_rest(late):
+    logits = torch.randn(50, 41, generator=torch.Generator().manual_seed(0))
+    logits[:, 13:] += late
+    given, targets = logits.clone(), torch.arange(50) % 41
+    truth = F.cross_entropy(logits.double(), targets, reduction="none")
+    losses = tiles.scan_vocabulary(tiles.columns, logits, targets, 41).losses
+    torch.testing.assert_close(losses, truth, atol=1e-5, rtol=0)
+    assert logits.equal(given)
+
+
 def test_padding_logits_of_minus_infinity_are_sound_unless_one_is_the_target():
     logits = torch.randn(50, 41, generator=torch.Generator().manual_seed(0))
     logits[:, 24:] = -torch.inf  # This covers a part of one tile, and the whole of the next.
