@@ -56,11 +56,10 @@ def _operations(state: State) -> float:
         file = rows.file or ""
         tokens = rows.wikitext.tokens if rows.wikitext else 0
         tokens += _size(state, file) // _BYTES_AN_ID.get(file[-3:], 4) if file else 0
-        # Each cut runs the emitter and the head. Ops-off and the swap test usually need no head.
-        halves = 2 * len(cuts) - len(cuts & {OPS_OFF, "swap"})
-        halves += 2 * (
-            place < len(HEADLINE_PARTS) and file.endswith(".npz")
-        )  # A held-out slice is decoded.
+        # The cuts share one emitter, and each but ops-off runs the head. The swap test runs an
+        # emitter of its own in place of a head, and decoding runs an emitter and the probe.
+        is_decoded = place < len(HEADLINE_PARTS) and file.endswith(".npz")
+        halves = bool(cuts) + len(cuts - {OPS_OFF}) + 2 * is_decoded
         runs = halves * tokens / rows.every
         runs += _CAUSALITY_TOKENS * ("swap" in cuts and file.endswith(".npy"))
         total += 2 * _SHARE * size / 4 * runs

@@ -11,7 +11,10 @@ from cl33.record import Edit, Record
 
 
 class OperatorModel(Protocol):
-    """`forward` and `emit` are required. The rest may raise `Unsupported`."""
+    """`forward` and `emit` are required. The rest may raise `Unsupported`.
+
+    A model of our own binding also lists `emitter_blocks`, the modules that end before its record.
+    """
 
     vocab_size: int
     context: int

@@ -16,6 +16,7 @@ from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits, logits_of
 from cl33.measure.module_cuts import ModuleCuts
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
+from cl33.measure.replay import Replay
 from cl33.measure.structure import other_text, swap_gaps
 from cl33.record import Edit, Record
 
@@ -77,7 +78,8 @@ class Scorer:
         For SWAP it returns each row's largest change in a logit, and the position of that.
         """
         ids = self._rows(rows)
-        batch = _Batch(self.model, ids[:, :-1].contiguous())
+        blocks = getattr(self.model, "emitter_blocks", ()) if len(cuts) > 1 else ()
+        batch = _Batch(self.model, ids[:, :-1].contiguous(), Replay(blocks))
         scored = torch.arange(ids.shape[1] - 1) < self.counts[rows, None]
         results: dict[str, Sums | Exception] = {}
         with SharedExponentials():
@@ -110,22 +112,25 @@ class Scorer:
 class _Batch:
     """The passes over one batch. What several cuts need is computed once."""
 
-    def __init__(self, model: OperatorModel, text: Tensor) -> None:
-        self.model, self.text = model, text
+    def __init__(self, model: OperatorModel, text: Tensor, replay: Replay) -> None:
+        self.model, self.text, self.replay = model, text, replay
 
     @cached_property
     def native(self) -> Logits:
-        return model_logits(self.model, self.text)
+        with self.replay.active():
+            return model_logits(self.model, self.text)
 
     @cached_property
     def record(self) -> Record:
-        return self.model.emit(self.text)
+        with self.replay.active():
+            return self.model.emit(self.text)
 
     def logits(self, cut: str, edit: Edit | None) -> Logits:
         if cut == NATIVE:
             return self.native
         if edit:
-            logits, self.record = recorded_pass(self.model, self.text, edit)
+            with self.replay.active():
+                logits, self.record = recorded_pass(self.model, self.text, edit)
             return logits
         # `forward` takes no inner cut, so the readout must run alone, and must match it uncut.
         if (gap := self._readout_gap) > SAME_RESULT:

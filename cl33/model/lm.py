@@ -91,7 +91,7 @@ def scan(rotors: Tensor, start: Tensor) -> Tensor:
     states = []
     for rotor in rotors.transpose(0, 1).flatten(1, 2).unbind():
         state = torch.bmm(rotor, state)
-        state = state / state.norm(dim=1, keepdim=True)
+        state = state / torch.linalg.vector_norm(state, dim=1, keepdim=True)
         states.append(state)
     return torch.stack(states)[..., 0].unflatten(1, (rows, -1)).transpose(0, 1)
 
@@ -234,6 +234,10 @@ class OperatorLM(nn.Module):
     @property
     def head_weight(self) -> Tensor:
         return self.embedding if self.config.tied else self.untied
+
+    @property
+    def emitter_blocks(self) -> list[nn.Module]:
+        return [self.emitter]
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         record = self.emit(ids)

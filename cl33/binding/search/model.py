@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from cl33.algebra import DIM
 from cl33.binding.search.readout import Readout
@@ -90,6 +90,10 @@ class ForeignModel:
             raise Unsupported("the model's head is not one matrix and a bias")
         return self.readout.head.weight
 
+    @property
+    def emitter_blocks(self) -> list[nn.Module]:
+        return self.readout.emitter_blocks
+
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         if edit is None:
             return self.runner.logits(ids)
@@ -168,7 +172,7 @@ class ForeignModel:
     @contextmanager
     def _emitter_skipped(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for block in self.readout.emitter_blocks:
+            for block in self.emitter_blocks:
                 stack.enter_context(patch.object(block, "forward", lambda x, *_, **__: x))
             yield
 

@@ -159,16 +159,19 @@ def _zero(tensor: Tensor) -> None:
 def _emitter_blocks(search: Search, record_index: int) -> list[nn.Module]:
     """Returns the modules that end before the record and keep their input's shape.
 
-    A pass that is given the record can skip these.
+    A pass that is given the record can skip these, and a second pass can replay them. A site is
+    found by counting the calls at its place, so no later place may have been reached by then.
     """
     runner = search.runner
     trace = Trace(search.trace.ids, str(runner.code.folder))
+    later = {node.site.place for node in search.trace.nodes[record_index:]}
     skippable: dict[nn.Module, bool] = defaultdict(lambda: True)
 
     def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         alike = bool(inputs) and isinstance(inputs[0], Tensor) and isinstance(output, Tensor)
         alike = alike and (inputs[0].shape, inputs[0].dtype) == (output.shape, output.dtype)
-        skippable[module] &= alike and len(trace.nodes) <= record_index
+        is_early = len(trace.nodes) <= record_index and later.isdisjoint(trace.counts)
+        skippable[module] &= alike and is_early and not isinstance(module, torch.jit.ScriptModule)
 
     with nn.modules.module.register_module_forward_hook(note):
         runner.watched(trace.ids, trace)
