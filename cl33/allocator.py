@@ -1,6 +1,8 @@
 """How torch gets its memory on Linux."""
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 
@@ -12,3 +14,9 @@ def ask_for_huge_pages() -> None:
     """
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps what earlier passes have freed, which would add to the peak of a later load."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
