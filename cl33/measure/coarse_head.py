@@ -12,9 +12,11 @@ from cl33.measure.tiles import AffineHead, Scan, log_sum_exp_
 
 # So many tokens at each position, and its target, get their logits in fp32.
 CANDIDATES = 64
-TILE_TOKENS = 2048
-# So many positions' logits are widened to fp32 at a time, which keeps them in cache.
-WIDENED_POSITIONS = 16
+# These sizes keep each step's work in cache.
+TILE_TOKENS, WIDENED_POSITIONS, GATHERED_POSITIONS = 1024, 16, 2
+# The mean weight is that of about so many tokens.
+SAMPLED_TOKENS = 2048
+GROUP_TOKENS = 16
 # The largest relative error of one rounding. That of fp32 is doubled, since kernels may truncate.
 BF16_ROUNDING, FP32_ROUNDING = 2.0**-8, 2.0**-23
 
@@ -28,18 +30,20 @@ def coarse_scan(
     """
     weight = head.weight
     bias = weight.new_zeros(len(weight)) if head.bias is None else head.bias
-    mean_feature, mean_weight = features.mean(0), weight[:: -(-len(weight) // TILE_TOKENS)].mean(0)
+    sample = weight[:: -(-len(weight) // SAMPLED_TOKENS)]
+    mean_feature, mean_weight = features.mean(0), sample.mean(0)
     rounded = (features - mean_feature).bfloat16()
     products = rounded.new_empty(len(features), len(weight))
     shifts, lengths = bias.clone(), torch.empty_like(bias)
     for low in range(0, len(weight), TILE_TOKENS):
         tile = slice(low, low + TILE_TOKENS)
         centred = weight[tile] - mean_weight
-        products[:, tile] = F.linear(rounded, centred.bfloat16())
         shifts[tile] += centred @ mean_feature
-        lengths[tile] = centred.norm(dim=1)
+        if top:
+            lengths[tile] = centred.norm(dim=1)
+        products[:, tile] = F.linear(rounded, centred.bfloat16())
 
-    parts = [_sift(some + shifts) for some in products.split(WIDENED_POSITIONS)]
+    parts = [_sift(some.float().add_(shifts)) for some in products.split(WIDENED_POSITIONS)]
     candidates, cut_off, rest = map(torch.cat, zip(*parts, strict=True))
     exact = _exact_logits(features, weight, bias, torch.cat([targets[:, None], candidates], 1))
     target_logits, logits, offsets = exact[:, 0], exact[:, 1:], features @ mean_weight
@@ -56,14 +60,29 @@ def coarse_scan(
 
 def _sift(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the candidates, a logit that no other token exceeds, and the others' log-sum-exp."""
-    found = logits.topk(CANDIDATES)
-    rest = log_sum_exp_(logits.scatter_(1, found.indices, -torch.inf))
-    return found.indices, found.values[:, -1], rest
+    contenders = _contenders(logits)
+    found = logits.gather(1, contenders).topk(CANDIDATES)
+    candidates = contenders.gather(1, found.indices)
+    return candidates, found.values[:, -1], log_sum_exp_(logits.scatter_(1, candidates, -torch.inf))
+
+
+def _contenders(logits: Tensor) -> Tensor:
+    """Returns a few tokens that hold each position's candidates, since a maximum beats a sort.
+
+    The k likeliest tokens lie in the k groups with the highest maxima, or in no group.
+    """
+    size = min(GROUP_TOKENS, logits.shape[1] // CANDIDATES)
+    groups = logits.shape[1] // size
+    maxima = logits[:, : size * groups].unflatten(1, (size, groups)).amax(1)
+    best = maxima.topk(CANDIDATES, sorted=False).indices
+    members = best[:, None] + groups * torch.arange(size)[:, None]
+    ungrouped = torch.arange(size * groups, logits.shape[1]).expand(len(logits), -1)
+    return torch.cat([members.flatten(1), ungrouped], 1)
 
 
 def _exact_logits(features: Tensor, weight: Tensor, bias: Tensor, tokens: Tensor) -> Tensor:
     """Returns the fp32 logits of some tokens at each position, (n, tokens)."""
-    pairs = zip(features.split(WIDENED_POSITIONS), tokens.split(WIDENED_POSITIONS), strict=True)
+    pairs = zip(features.split(GATHERED_POSITIONS), tokens.split(GATHERED_POSITIONS), strict=True)
     products = [F.embedding(ids, weight) @ some[:, :, None] for some, ids in pairs]
     return torch.cat(products)[..., 0] + bias[tokens]
 

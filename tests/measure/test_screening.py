@@ -13,7 +13,7 @@ from cl33.measure.screening import Screen
 from cl33.measure.tiles import AffineHead
 from tests.support import audit, screening_small_heads
 
-POSITIONS, WIDTH, VOCABULARY = 96, 24, 300
+POSITIONS, WIDTH, VOCABULARY = 96, 24, 303
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -67,6 +67,14 @@ def test_no_position_is_vouched_for_if_rounding_hid_a_likely_token(seed, scale, 
     truth = whole(logits)
     found = truth.gather(1, scan.top_tokens).sort(descending=True).values
     torch.testing.assert_close(found[usable], truth.topk(6).values[usable], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("likeliest", [range(0, 300, 75), range(300, 303), range(6)])
+def test_the_likeliest_are_found_in_one_group_in_none_or_in_many(likeliest):
+    logits, targets = drawn()
+    logits.bias[likeliest] += 40
+    scan, usable = coarse_scan(AffineHead(logits.weight, logits.bias), logits.features, targets, 6)
+    assert usable.all() and scan.top_tokens.equal(whole(logits).topk(6).indices)
 
 
 def test_positions_that_it_cannot_vouch_for_are_run_in_fp32():
