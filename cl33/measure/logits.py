@@ -83,11 +83,12 @@ class Logits:
         return gaps
 
     def _has_head_of(self, other: "Logits") -> bool:
-        return _same(self.weight, other.weight) and _same(self.bias, other.bias)
-
-
-def _same(one: Tensor | None, other: Tensor | None) -> bool:
-    return one is other or (one is not None and other is not None and torch.equal(one, other))
+        ours, theirs = self.weight, other.weight
+        if ours is None or theirs is None or not (ours is theirs or ours.equal(theirs)):
+            return False
+        # The binder gives a head that has no bias one of zeros.
+        zeros = ours.new_zeros(len(ours))
+        return torch.equal(*(zeros if one is None else one for one in (self.bias, other.bias)))
 
 
 def logits_of(run: Callable[[], Tensor], positions: int, vocab_size: int) -> Logits:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cl33.bench.arithmetic import count_operations
 from cl33.measure.logits import Logits, logits_of
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -76,3 +77,10 @@ def test_gaps_see_features_weights_biases_and_nans_but_not_padding():
     )
     whole = Logits(padded().flatten(0, 1))
     assert whole.gaps(whole).tolist() == [0] * 6 and whole.gaps(ours).isinf().all()
+
+
+def test_equal_features_run_no_head_though_a_missing_bias_is_written_as_zeros():
+    features = torch.ones(6, WEIGHT.shape[1])
+    ours, theirs = Logits(features, WEIGHT), Logits(features, WEIGHT.clone(), 0 * BIAS)
+    assert count_operations(lambda: ours.gaps(theirs)) == 0
+    assert count_operations(lambda: ours.gaps(Logits(features, WEIGHT, BIAS))) > 0
