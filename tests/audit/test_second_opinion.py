@@ -27,7 +27,7 @@ def test_a_wrong_card_fails_with_both_witnesses_named(release):
 
 def test_a_miss_that_the_script_does_not_share_is_our_error(foreign, monkeypatch):
     honest = Subject.score
-    monkeypatch.setattr(Subject, "score", lambda subject, cut="": honest(subject, "Bq_off"))
+    monkeypatch.setattr(Subject, "score", lambda subject, cut="": honest(subject, "ops_off"))
     native = audit(foreign, *NATIVE).rows["native"]
     assert native["verdict"] == "error"
     assert "the fault is ours" in native["detail"] and "cl33 doctor" in native["detail"]
