@@ -14,6 +14,8 @@ Head = Callable[[Tensor, slice], Tensor]
 # A tile is (positions, tokens). On a CPU it should stay in cache; a GPU wants few, large kernels.
 CPU_TILE = (1024, 1024)
 GPU_TILE = (8192, 16384)
+# A head with so many inputs spends its time on the product, which runs faster on a larger tile.
+WIDE_INPUTS, WIDE_TILE_TOKENS = 1024, 7168
 # Within this magnitude fp32 sums exponentials with no overflow, so no maximum need be taken off.
 SAFE_LOGIT = 60.0
 # How far a position's logits may lie from a shared position's for the expansion below to serve.
@@ -56,6 +58,8 @@ def scan_vocabulary(
 ) -> Scan:
     """Scores features (n, width) against targets (n,), with one tile of logits in memory."""
     positions, tokens = CPU_TILE if features.device.type == "cpu" else GPU_TILE
+    if isinstance(head, AffineHead) and features.shape[1] >= WIDE_INPUTS:
+        tokens = max(tokens, WIDE_TILE_TOKENS)
     tokens *= max(1, positions // max(1, len(features)))  # Few positions get wider tiles.
     tiles = [slice(low, min(low + tokens, vocab_size)) for low in range(0, vocab_size, tokens)]
     blocks = zip(features.split(positions), targets.split(positions), strict=True)

@@ -28,6 +28,17 @@ def test_the_decoder_agrees_with_full_logits(tiny, monkeypatch, batch, tile):
     assert decoding.ce_bits == pytest.approx(nats / math.log(2), abs=1e-4)
 
 
+def test_a_wide_heads_larger_tiles_agree_with_full_logits(monkeypatch):
+    monkeypatch.setattr(tiles, "CPU_TILE", (8, 4))
+    monkeypatch.setattr(tiles, "WIDE_TILE_TOKENS", 13)
+    random = torch.Generator().manual_seed(0)
+    features, weight = torch.randn(2, 30, tiles.WIDE_INPUTS, generator=random) / 4
+    head, targets = tiles.AffineHead(weight, None), torch.arange(30)
+    scan, logits = tiles.scan_vocabulary(head, features, targets, 30, top=6), head(features)
+    losses = F.cross_entropy(logits.double(), targets, reduction="none")
+    assert scan.top_tokens.equal(logits.topk(6).indices) and scan.losses.allclose(losses, atol=1e-5)
+
+
 def decoded(logits, ids):
     probe = SimpleNamespace(read=lambda _: logits, head=tiles.columns, vocab_size=logits.shape[1])
     record = Record(*[torch.zeros(1, len(ids), 1, 15)] * 3)
