@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cl33.allocator import give_back_freed_memory
 from cl33.bundle import safe_format
 from cl33.bundle.damage import cut_off_cause, incompleteness
 from cl33.bundle.files import MAX_TOML_BYTES, read_text, replacing
@@ -83,6 +84,7 @@ class Checkpoint:
 
     def not_finite(self) -> list[str]:
         """Names the tensors that hold a NaN or an infinity, apart from masks of −∞."""
+        give_back_freed_memory()  # This reads every page of the file, and so sets the peak.
 
         def is_mask(tensor: Tensor) -> bool:
             if tensor.squeeze().ndim == 1:  # A head's bias may rule out padding tokens with −∞.

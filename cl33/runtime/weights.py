@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from cl33.allocator import give_back_freed_memory
 from cl33.binding.bindings import Binding, Emit, bind
 from cl33.binding.hub import HubBinding
 from cl33.binding.own import own_probe
@@ -111,7 +110,6 @@ class Weights:
     def _load_probe(self) -> BoundProbe:
         checkpoint, model = self.probe_checkpoint, self.binding.model
         assert self.probe_file
-        give_back_freed_memory()
         _require_finite(checkpoint)
         probe: Decoder
         emit: Emit
