@@ -84,7 +84,8 @@ class Checkpoint:
 
     def not_finite(self) -> list[str]:
         """Names the tensors that hold a NaN or an infinity, apart from masks of −∞."""
-        give_back_freed_memory()  # This reads every page of the file, and so sets the peak.
+        # The scan below reads every page of the file, which can set the peak of an audit.
+        give_back_freed_memory()
 
         def is_mask(tensor: Tensor) -> bool:
             if tensor.squeeze().ndim == 1:  # A head's bias may rule out padding tokens with −∞.

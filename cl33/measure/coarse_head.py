@@ -16,6 +16,7 @@ CANDIDATES = 64
 TILE_TOKENS, WIDENED_POSITIONS, GATHERED_POSITIONS = 1024, 16, 2
 # The mean weight is that of about so many tokens.
 SAMPLED_TOKENS = 2048
+# Candidates are sought among groups of so many tokens, by their maxima.
 GROUP_TOKENS = 16
 # The largest relative error of one rounding. That of fp32 is doubled, since kernels may truncate.
 BF16_ROUNDING, FP32_ROUNDING = 2.0**-8, 2.0**-23
