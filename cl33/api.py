@@ -23,14 +23,14 @@ from cl33.runtime.bundle import Bundle
 if TYPE_CHECKING:
     from cl33 import harness
     from cl33.bundle import peer as peers
-    from cl33.freezing.freeze import freeze
-    from cl33.measure import inversion, rounding, yardsticks
+    from cl33.measure import rounding
     from cl33.measure.decoding import Decoding
+    from cl33.publish.freeze import freeze
     from cl33.record import Record
-    from cl33.runtime import experiments, sizes
+    from cl33.runtime import sizes
     from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
-    from cl33.train import probe_refit
+    from cl33.studies import experiments, inversion, probe_refit, yardsticks
 
 __all__ = [
     "ABLATION",
@@ -70,18 +70,18 @@ _HOMES = {
     "Record": "cl33.record",
     "Subject": "cl33.runtime.subject",
     "Witness": "cl33.runtime.second_witness",
-    "freeze": "cl33.freezing.freeze",
+    "freeze": "cl33.publish.freeze",
 }
 # The modules that compute the built-in claims' figures.
 _MODULES = {
-    "experiments": "cl33.runtime.experiments",
+    "experiments": "cl33.studies.experiments",
     "harness": "cl33.harness",
-    "inversion": "cl33.measure.inversion",
+    "inversion": "cl33.studies.inversion",
     "peers": "cl33.bundle.peer",
-    "probe_refit": "cl33.train.probe_refit",
+    "probe_refit": "cl33.studies.probe_refit",
     "rounding": "cl33.measure.rounding",
     "sizes": "cl33.runtime.sizes",
-    "yardsticks": "cl33.measure.yardsticks",
+    "yardsticks": "cl33.studies.yardsticks",
 }
 
 

@@ -1,5 +1,7 @@
 """The exceptions that carry a meaning. Any other exception is a bug of ours."""
 
+ADAPTER_HELP = "write an adapter (docs/adapters.md)"
+
 
 class AuditError(Exception):
     """Something the user can put right. The message is one line: the file, then the cause."""

@@ -25,7 +25,7 @@ from cl33.measure.devices import use_true_fp32
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.generation import generate
 from cl33.measure.tiles import columns, scan_vocabulary
-from cl33.model.plain import PlainLM
+from cl33.models.plain import PlainLM
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import tokenizer_for
 

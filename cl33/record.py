@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cl33.cuts import INNER_CUTS as INNER_CUTS
-
 
 class Record(NamedTuple):
     """Three streams of so(3,3) coefficients, each (rows, time, blocks, 15)."""

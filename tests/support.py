@@ -22,10 +22,10 @@ from cl33.bundle.slice_making import write_slices
 from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File
 from cl33.cli import main
-from cl33.freezing.freeze import freeze
 from cl33.measure import screening
-from cl33.model.config import LMConfig
-from cl33.model.lm import OperatorLM
+from cl33.models.config import LMConfig
+from cl33.models.lm import OperatorLM
+from cl33.publish.freeze import freeze
 from cl33.runtime.subject import Subject
 from cl33.train.probe import save_probe, train_probe
 from cl33.train.recipe import ProbeTraining

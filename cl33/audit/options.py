@@ -31,7 +31,6 @@ def add_options(parser: pytest.Parser) -> None:
     add("--resume", type=Path, metavar="DIR", help="keep per-row sums there, and reuse them")
     add("--exhaustive", action="store_true", help="test causality at every split")
     add("--quick", action="store_true", help="preview the core figures on a sample; judge nothing")
-    add("--no-screening", action="store_true", help="never screen the vocabulary in bfloat16")
     add("--baseline", type=Path, metavar="FILE", help="fail on a regression against this report")
     add("--claims-json", type=Path, metavar="FILE", help="write the receipt")
     add("--claims-md", type=Path, metavar="FILE", help="write the table as Markdown")
@@ -61,7 +60,6 @@ def open_bundle(config: pytest.Config) -> Bundle:
         resume=path_option(config, "resume"),
         exhaustive=option.exhaustive,
         quick=option.quick,
-        screening=not option.no_screening,
     )
     default = config.getini("cl33_bundle") or REFERENCE
     if default not in (REFERENCE, PUBLISHED):
@@ -108,7 +106,7 @@ def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
             words += [f"--{name.replace('_', '-')}", str(value)]
     words += [word for device in option.device or () for word in ("--device", device)]
     flags = ["trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive"]
-    flags += ["strict", "quick", "no_screening"]
+    flags += ["strict", "quick"]
     words += [f"--{name.replace('_', '-')}" for name in flags if getattr(option, name)]
     words += ["-k", option.keyword] if option.keyword else []
     words += ["-m", option.markexpr] if option.markexpr else []

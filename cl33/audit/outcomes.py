@@ -8,7 +8,6 @@ import pytest
 
 from cl33.audit.cases import Case
 from cl33.audit.collection import item_case
-from cl33.audit.estimate import announce_duration
 from cl33.audit.facts import gather_facts
 from cl33.audit.fixtures import EXPECTED, NO_GPU
 from cl33.audit.preflight import announce_what_binds
@@ -34,7 +33,6 @@ def _uncaptured(item: pytest.Item) -> Any:
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     with _uncaptured(item):
         if item_case(item):
-            announce_duration(item.config)
             announce_what_binds(item.session)
         yield
 

@@ -12,9 +12,9 @@ from cl33.bundle.ledger import published_ledger, published_release
 from cl33.bundle.release import PUBLISHED, differences_from_pins, has_release_names
 from cl33.catalogue import MANIFEST_CLAIM
 from cl33.report.schema import BundleFacts, CoverageEntry, Report, Row
-from cl33.report.task_results import grid_control
 from cl33.report.training_results import recorded_controls
 from cl33.runtime.bundle import Bundle
+from cl33.studies.task_results import grid_control
 
 
 def make_report(

@@ -9,16 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from cl33.bench import plain
-from cl33.binding.own import OwnBinding
-from cl33.cuts import NATIVE
+from cl33.cuts import INNER_CUTS, NATIVE
 from cl33.measure.backend import fastest_products
 from cl33.measure.decoding import SUMS
 from cl33.measure.figure import Sums
 from cl33.measure.scoring import Scorer
 from cl33.measure.screening import Screen
 from cl33.measure.tiles import AffineHead, scan_vocabulary
-from cl33.model.probe import Probe
-from cl33.record import INNER_CUTS
+from cl33.models.own import OwnBinding
+from cl33.models.probe import Probe
 from cl33.runtime.subject import Subject
 
 GRID = [NATIVE, "ops_off", *INNER_CUTS]

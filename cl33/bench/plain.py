@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cl33.cuts import NATIVE
+from cl33.cuts import INNER_CUTS, NATIVE
 from cl33.measure.edits import ops_off
 from cl33.measure.protocol import OperatorModel
-from cl33.record import INNER_CUTS
 from cl33.runtime.subject import Subject
 
 

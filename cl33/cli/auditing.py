@@ -59,7 +59,6 @@ def audit(context: typer.Context) -> None:
     --trust-code   --adapter FILE   --wikitext FILE   --witness   --slow-controls   --strict
     --baseline FILE   --resume DIR   --batch-rows N   --bits-per-byte   --peer NAME[@REVISION]
     --claims-json FILE   --claims-md FILE   --claims-html FILE   --exhaustive   --quick
-    --no-screening
 
     It also takes pytest's own options, such as -m core, -k, --lf and -n 2, node ids, and folders
     of your own claims. -h describes every option.

@@ -43,9 +43,9 @@ def compare(
 ) -> None:
     """Give each shared figure's difference with its interval. The first run is the yardstick."""
     from cl33.audit.embedded import require_claims
-    from cl33.comparing.sources import Measuring, read_runs, with_group
-    from cl33.report.comparison import compare_runs
-    from cl33.report.render import comparison
+    from cl33.studies.compare import render as comparison
+    from cl33.studies.compare.comparison import compare_runs
+    from cl33.studies.compare.sources import Measuring, read_runs, with_group
 
     inputs = [Path(name) for run in runs for name, _ in with_group(run)]
     require_own_files([markdown, html], [*inputs, *(claims or ()), slice_file])

@@ -34,7 +34,7 @@ def doctor(
 ) -> None:
     """Say what an audit would measure, and write one file to send us. No long pass is run."""
     from cl33.audit.facts import versions
-    from cl33.binding.draft import draft_adapter
+    from cl33.foreign.draft import draft_adapter
     from cl33.measure.devices import available_device, device_name, precision
     from cl33.runtime.checkup import MODEL, PROBE, check_lines, check_up
 

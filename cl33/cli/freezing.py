@@ -25,7 +25,7 @@ def freeze(
     text_column: TextColumn = None,
 ) -> None:
     """Write a folder's manifest, and its own figures as regression values. No threshold changes."""
-    from cl33.freezing.freeze import freeze as run
+    from cl33.publish.freeze import freeze as run
 
     chosen = settings(trust_code, adapter)
     if heldout_text or probe_text or tokenizer:

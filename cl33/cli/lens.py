@@ -32,10 +32,10 @@ def lens(
     """Show which operators move the prediction of each next token. It is our own reading of §9."""
     from cl33.bundle.text import typed_slice
     from cl33.bundle.tokenizer import spell_in_text
-    from cl33.measure.lens import MAX_POSITIONS, shares_of_each_position
     from cl33.report.render.terminal import aligned
     from cl33.runtime.subject import Subject
     from cl33.runtime.vocabulary import tokenizer_for
+    from cl33.studies.lens import MAX_POSITIONS, shares_of_each_position
 
     subject = Subject.open(File.loose(ckpt), None, device, settings(trust_code, adapter))
     tokenizer = tokenizer_for(subject.passes, assume=True)

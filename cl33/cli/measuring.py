@@ -105,8 +105,8 @@ def bottleneck(
     resume: Resume = None,
 ) -> None:
     """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
+    from cl33.cuts import INNER_CUTS
     from cl33.measure.scoring import SWAP
-    from cl33.record import INNER_CUTS
     from cl33.runtime.subject import Subject
 
     chosen = settings(trust_code, adapter, batch_rows, resume)

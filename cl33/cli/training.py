@@ -71,7 +71,7 @@ def controls(
     save: Annotated[Path | None, typer.Option(help="Keep each run here, ready to freeze.")] = None,
 ) -> None:
     """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
-    from cl33.train.training_controls import compare_designs
+    from cl33.studies.training_controls import compare_designs
 
     _record(results, lambda: compare_designs(recipe, device, work, say, save))
 
@@ -84,7 +84,7 @@ def tasks(
     save: Annotated[Path | None, typer.Option(help="Keep the first navigation model here.")] = None,
 ) -> None:
     """Train tiny models to navigate and to recall pairs. After a kill, run it again."""
-    from cl33.train.tasks import run_tasks
+    from cl33.studies.tasks import run_tasks
 
     _record(results, lambda: run_tasks(recipe, device, work, say, save))
 

@@ -74,7 +74,6 @@ class Figure(float):
 
     `span` holds the values that the measurement cannot tell apart, because of near-ties in a count
     or the rounding of printed inputs. A rate can only take whole steps of `grain` within it.
-    `reach` is an older name for it.
     """
 
     unit: Unit
@@ -91,33 +90,25 @@ class Figure(float):
         cls,
         value: float,
         unit: Unit = "number",
-        reach: tuple[float, float] | None = None,
+        span: tuple[float, float] | None = None,
         rows: int = 0,
         statistic: Statistic | None = None,
     ) -> Self:
         figure = super().__new__(cls, value)
         figure.unit, figure.rows, figure.statistic = unit, rows, statistic
-        figure.span = reach or (float(value), float(value))
+        figure.span = span or (float(value), float(value))
         return figure
-
-    @property
-    def reach(self) -> tuple[float, float]:
-        return self.span
-
-    @reach.setter
-    def reach(self, span: tuple[float, float]) -> None:
-        self.span = span
 
     @classmethod
     def pooled(
-        cls, sums: Sums, counts: Sums, unit: Unit, reach: tuple[float, float] | None = None
+        cls, sums: Sums, counts: Sums, unit: Unit, span: tuple[float, float] | None = None
     ) -> Self:
         """Adds up sums and counts apart, and divides once. A perplexity is the exponential of that.
 
         100 tokens at loss 1 and 10 at loss 3 have a mean loss of 130 / 110, not 2.
         """
         statistic = PooledSums(sums.astype(float), counts.astype(float), unit == "perplexity")
-        return cls(statistic(np.arange(len(sums))), unit, reach, len(sums), statistic)
+        return cls(statistic(np.arange(len(sums))), unit, span, len(sums), statistic)
 
     def __truediv__(self, other: float) -> "Figure":
         # Otherwise a finite figure over an infinite one would come out as a finite zero.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cl33.measure import assumptions, decoding, figure, inversion, tape
+from cl33.measure import assumptions, decoding
 from cl33.record import SHUFFLE_SEED
 
 
@@ -11,14 +11,8 @@ def protocol_summary() -> dict[str, Any]:
         "perplexity": "rows of T + 1 ids score T tokens; nats are summed in float64",
         "decoding": "every position, from the record rounded to float16",
         "ops_off": "Bs alone is zeroed",
-        "fast_path_agreement_nats": 0.0,  # Every cut of the record is scored by `forward` itself.
         "readout_agreement_logits": assumptions.SAME_RESULT,
         "tie_margin": decoding.TIE_MARGIN,
         "swap_pairs": "every row",
         "shuffle_seed": SHUFFLE_SEED,
-        "substitution_seed": inversion.SUBSTITUTION_SEED,
-        "tape_start_seed": tape.START_SEED,
-        "tape_tolerated_error": tape.TOLERATED_ERROR,
-        "bootstrap_seed": figure.BOOTSTRAP_SEED,
-        "bootstrap_resamples": figure.RESAMPLES,
     }

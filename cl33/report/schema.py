@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from cl33.bundle.files import read_text, validate, write_text
-from cl33.catalogue import KINDS, MEASURING, Kind  # noqa: F401 - they were released from here
+from cl33.catalogue import Kind
 from cl33.errors import AuditError
 from cl33.report.training_results import TrainingControls
 

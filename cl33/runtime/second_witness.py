@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, Unsupported
+from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
+from cl33.foreign.witness.printout import LABELS, read_figure, shows
+from cl33.foreign.witness.process import Testimony, run_script
 from cl33.measure.figure import Figure, Unit
 from cl33.runtime.subject import Subject
-from cl33.witness.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
-from cl33.witness.printout import LABELS, read_figure, shows
-from cl33.witness.process import Testimony, run_script
 
 UNITS: dict[str, Unit] = {name: unit for name, (_, unit) in LABELS.items()} | {"ce_bits": "bits"}
 

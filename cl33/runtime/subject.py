@@ -22,6 +22,7 @@ from cl33.bundle.tokenizer import spell_in_text
 from cl33.bundle.tree import File
 from cl33.cuts import NATIVE, OPS_OFF, cut_named, named
 from cl33.errors import AuditError, IntegrityError, Unsupported
+from cl33.foreign.witness.replayed_probe import ReplayedProbe
 from cl33.measure import causality, structure
 from cl33.measure.assumptions import CHECKED_POSITIONS, require_assumptions
 from cl33.measure.decoding import SUMS, Decoding, decode_rows, probe_logits
@@ -30,14 +31,13 @@ from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import Decoder, OperatorModel, model_logits
 from cl33.measure.scoring import SWAP, Score, Scorer
-from cl33.model.probe import Probe
+from cl33.models.probe import Probe
 from cl33.record import Edit, Record, RecordedText
 from cl33.runtime.kept_records import KeptRecords
 from cl33.runtime.own_cuts import examine
 from cl33.runtime.passes import DECODING, Passes
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
 from cl33.runtime.weights import Weights
-from cl33.witness.replayed_probe import ReplayedProbe
 
 T = TypeVar("T")
 MAX_ROW_LENGTH = 65_536

@@ -9,20 +9,20 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from cl33.binding.bindings import Binding, Emit, bind
-from cl33.binding.hub import HubBinding
-from cl33.binding.own import own_probe
 from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, read_checkpoint, read_model
 from cl33.bundle.hub_model import HubModel
 from cl33.bundle.manifest import sha256
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import CONFIG_FILE, File
 from cl33.errors import AuditError, IntegrityError, NoRecord, Unsupported
+from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, code_files
+from cl33.foreign.witness.process import Testimony
 from cl33.measure.devices import available_device, batch_rows, use_true_fp32
 from cl33.measure.protocol import BoundProbe, Decoder
+from cl33.models.hub import HubBinding
+from cl33.models.own import own_probe
+from cl33.runtime.bindings import Binding, Emit, bind
 from cl33.runtime.memo import Memo
-from cl33.witness.code import BOTTLENECK_SCRIPT, code_files
-from cl33.witness.process import Testimony
 
 T = TypeVar("T")
 UNTRAINED_SPREAD = 0.02

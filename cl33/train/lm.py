@@ -10,9 +10,9 @@ from torch import Tensor
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.files import write_text
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
-from cl33.model import designs
-from cl33.model.lm import OperatorLM
-from cl33.model.plain import PlainLM
+from cl33.models import designs
+from cl33.models.lm import OperatorLM
+from cl33.models.plain import PlainLM
 from cl33.runtime.subject import Subject
 from cl33.train.corpus import Corpus
 from cl33.train.loop import fit, step_seed

@@ -10,8 +10,8 @@ from tqdm import tqdm
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import File, Tree
-from cl33.model.config import ProbeConfig
-from cl33.model.probe import Probe
+from cl33.models.config import ProbeConfig
+from cl33.models.probe import Probe
 from cl33.runtime.subject import Subject
 from cl33.train.loop import fit, step_seed
 from cl33.train.recipe import ProbeTraining

@@ -11,7 +11,7 @@ from cl33.bundle.files import Section, read_toml, validate
 from cl33.bundle.folders import DOCUMENT_KINDS, TEXT_FILES
 from cl33.bundle.tokenizer import VOCABULARY
 from cl33.errors import AuditError
-from cl33.model.config import Design, LMConfig, Size
+from cl33.models.config import Design, LMConfig, Size
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from cl33.bench import plain, subject, timing
 from cl33.bench.arithmetic import count_operations
 from cl33.measure import backend
-from cl33.model.config import ProbeConfig
+from cl33.models.config import ProbeConfig
 from tests.support import CHAT, TINY, cl33, screening_small_heads
 
 

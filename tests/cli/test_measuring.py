@@ -116,7 +116,7 @@ def test_an_empty_text_or_one_in_utf_16_gets_one_line(tokenizer, tmp_path):
 
 
 def test_the_slow_controls_run_on_request(plain, tiny, monkeypatch):
-    from cl33.train import probe_refit
+    from cl33.studies import probe_refit
 
     monkeypatch.setattr(
         probe_refit, "RECIPE", probe_refit.RECIPE.model_copy(update={"steps": 40, "hidden": 64})

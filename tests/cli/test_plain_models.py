@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.model.lm import OperatorLM
+from cl33.models.lm import OperatorLM
 from tests.families import FAMILIES, PROSE, SIZES, VOCABULARY, llama, save, tokenizer_of
 from tests.support import TINY, cl33
 

@@ -13,7 +13,7 @@ from cl33.api import open_bundle
 from cl33.audit.cases import make_cases
 from cl33.audit.verdicts import judge, unjudged
 from cl33.errors import AuditError
-from cl33.model.lm import Emitter, OperatorLM
+from cl33.models.lm import Emitter, OperatorLM
 from tests.support import rehash, rewrite
 
 # The verdicts of the swap test and of the causality test.

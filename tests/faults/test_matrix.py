@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from cl33.api import Settings, freeze, open_bundle
-from cl33.model.lm import OperatorLM
-from cl33.model.probe import Probe
+from cl33.models.lm import OperatorLM
+from cl33.models.probe import Probe
 from tests.support import (
     PROBE,
     SOURCES,

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from cl33.api import Decoding, Record, Settings
-from cl33.measure import tiles, yardsticks
+from cl33.measure import tiles
 from cl33.measure.decoding import decode_rows
 from cl33.runtime.bundle import Bundle
+from cl33.studies import yardsticks
 
 
 @pytest.mark.parametrize(("batch", "tile"), [(5, (37, 13)), (1, (7, 4)), (24, (1024, 66))])
@@ -48,13 +49,13 @@ def decoded(logits, ids):
 def test_a_near_tie_may_count_either_way():
     logits = 5 * torch.eye(10)
     logits[3, 4] = 5 + 5e-4
-    assert decoded(logits, torch.arange(10)).top1.reach == (0.9, 1.0)
+    assert decoded(logits, torch.arange(10)).top1.span == (0.9, 1.0)
     logits[3, 4] = 5 + 2e-3
-    assert decoded(logits, torch.arange(10)).top1.reach == (0.9, 0.9)
+    assert decoded(logits, torch.arange(10)).top1.span == (0.9, 0.9)
 
 
 def test_a_probe_that_ties_everywhere_gets_no_benefit():
-    assert decoded(torch.zeros(10, 10), torch.arange(10)).top1.reach[1] <= 0.1
+    assert decoded(torch.zeros(10, 10), torch.arange(10)).top1.span[1] <= 0.1
 
 
 def test_nan_logits_do_not_count_as_naming_token_zero():

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from cl33.api import open_bundle
 from cl33.measure import backend
 from cl33.measure.exponentials import KEPT, SharedExponentials
-from cl33.model.probe import Probe
+from cl33.models.probe import Probe
 
 
 def test_a_back_end_that_rounds_coarsely_gives_way(monkeypatch):

@@ -41,6 +41,6 @@ def test_a_ratio_with_an_infinite_term_is_not_finite():
 
 
 def test_rounding_is_carried_through():
-    assert rounding.ratio([(10, 9, 11), (2, 1, 3)]).reach == (3, 11)
-    assert rounding.total([(1, 0, 2), (5, 4, 6)], [2, -1]).reach == (-6, 0)
+    assert rounding.ratio([(10, 9, 11), (2, 1, 3)]).span == (3, 11)
+    assert rounding.total([(1, 0, 2), (5, 4, 6)], [2, -1]).span == (-6, 0)
     assert rounding.mean([(1, 1, 1), (4, 4, 4)], [2, 1]) == pytest.approx(2)

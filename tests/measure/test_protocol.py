@@ -7,7 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from cl33.api import AuditError, open_bundle
 from cl33.measure.edits import ops_off
 from cl33.measure.protocol import forward_edited
-from cl33.model.plain import PlainLM
+from cl33.models.plain import PlainLM
 from tests.support import markov_rows, tiny_model
 
 IDS = torch.from_numpy(markov_rows(3, 19, 0))

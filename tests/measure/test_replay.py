@@ -6,7 +6,7 @@ from torch import nn
 
 from cl33.measure.replay import Replay
 from cl33.measure.scoring import SWAP, Scorer
-from tests.binding.stand_ins import subjects
+from tests.foreign.stand_ins import subjects
 from tests.support import markov_rows, tiny_model
 
 X = torch.arange(6.0).view(2, 3)

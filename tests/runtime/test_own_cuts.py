@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from cl33.api import AuditError, Bundle, Settings, cut, open_bundle
 from cl33.bundle.download import hub_file
-from cl33.model.lm import OperatorLM
+from cl33.models.lm import OperatorLM
 from tests.support import ROOT, audit, cl33, ledger_of
 
 EXAMPLE = ROOT / "examples" / "distilgpt2"

@@ -5,7 +5,7 @@ from tokenizers.models import WordLevel
 
 from cl33.api import Bundle, Settings, open_bundle
 from cl33.measure import backend
-from cl33.model.lm import OperatorLM
+from cl33.models.lm import OperatorLM
 from cl33.runtime import passes
 from tests.support import checkpoint_of, rehash
 

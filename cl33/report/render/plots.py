@@ -14,11 +14,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from cl33.report.comparison import StepFigures
 from cl33.report.notation import figure_text, visible
 from cl33.report.render.results import subject_label
 from cl33.report.schema import Report, Row
 from cl33.report.summary import part_of
+from cl33.studies.compare.comparison import StepFigures
 
 WIDTH = 4.4  # inches: at this size the labels can still be read on a phone
 STYLE: dict[Any, Any] = {

@@ -1,0 +1,173 @@
+"""Binds a foreign probe: as the readout script runs it or, with no script, from its file."""
+
+from itertools import permutations, product
+
+import torch
+from torch import Tensor
+
+from cl33.algebra import COEFFICIENTS
+from cl33.bundle.checkpoints import Checkpoint
+from cl33.bundle.probe_scores import leaves
+from cl33.bundle.tree import File
+from cl33.errors import AuditError, IntegrityError
+from cl33.foreign.search import Ambiguous, activation
+from cl33.foreign.search.model import ForeignModel, capture
+from cl33.foreign.search.runner import sample_ids
+from cl33.foreign.search.stage import Stage, Stages
+from cl33.foreign.search.streams import Stream
+from cl33.foreign.witness.code import READOUT_SCRIPT
+from cl33.foreign.witness.probe_calls import Value
+from cl33.foreign.witness.replayed_probe import ReplayedProbe
+from cl33.foreign.witness.truth import observe_probe
+from cl33.models.config import ProbeConfig
+from cl33.models.probe import ACTIVATIONS, Probe
+from cl33.record import Record
+
+# As a share of the largest entry. Rounding to float16 changes a value by up to 5e-4 of itself.
+SAME_VALUES = 1.5e-3
+# In nats a position. Another batch size tips a few of the record's floats over a float16 boundary.
+PROBE_AGREEMENT = 1e-3
+NOT_THE_RECORD = f"{READOUT_SCRIPT} feeds the probe something other than the record alone"
+
+
+def probe_from_script(
+    model: ForeignModel, stages: Stages, files: list[File]
+) -> tuple[ReplayedProbe, Stage, str]:
+    """Returns the probe, the stage of the record that it reads, and the evidence for both."""
+    truth, runner = observe_probe(model.runner.code, files), model.runner
+    for logits, row, part in truth.alignments():
+        if found := _replayed(model, stages, logits, row, part):
+            break
+    else:
+        raise AuditError(NOT_THE_RECORD)
+    probe, stage, gap = found
+
+    def decode(ids: Tensor) -> Tensor:
+        return probe(Record(*capture(runner, ids.to(runner.device), stage)).captured())
+
+    if not (gap := max(gap, truth.gap(decode))) <= PROBE_AGREEMENT:
+        raise AuditError(f"our probe differs from the script's by {gap:.2g} nats")
+    evidence = (
+        f"the probe is the script's own ({', '.join(probe.layers)}); {READOUT_SCRIPT} feeds it the"
+        f" record alone, and on the sample our losses equal the script's to {gap:.1g} nats"
+    )
+    return probe, stage, evidence + f"; it captures {stage}" * (stage != model.stage)
+
+
+def _replayed(
+    model: ForeignModel, stages: Stages, logits: Value, row: Tensor, part: slice
+) -> tuple[ReplayedProbe, Stage, float] | None:
+    """Looks for the record's values among the tensors that led to the logits."""
+    device, positions = model.runner.device, logits.tensor.shape[:-1].numel()
+    forms = [
+        list(dict.fromkeys([one, *some]))
+        for one, some in zip(model.stage, stages.forms, strict=True)
+    ]
+    streams = [stream for some in forms for stream in some]
+    values: dict[Stream, Tensor] = {
+        stream: captured[0, part].flatten(1).half().double().cpu()
+        for stream, captured in zip(
+            streams, capture(model.runner, row.to(device), streams), strict=True
+        )
+    }
+    library = torch.cat(list(values.values()), 1)
+    fed: dict[Value, Tensor] = {}
+
+    def is_record(value: Value) -> bool:
+        tensor = value.tensor.detach()
+        if tensor.is_floating_point() and tensor.numel() % (positions * COEFFICIENTS) == 0:
+            columns = tensor.reshape(positions, -1)[part].double()
+            # A few columns first, as most tensors fail there.
+            if all(_columns_in(some, library) is not None for some in (columns[:, :8], columns)):
+                fed[value] = columns
+        return value in fed
+
+    logits.history(ends=is_record)
+    if not fed:
+        return None
+
+    def distance(stream: Stream) -> float:
+        nearest = torch.cdist(values[stream].T, torch.cat(list(fed.values()), 1).T).amin(1)
+        return round(float(nearest.mean() / values[stream].abs().max()), 4)
+
+    stage = Stage(*(min(some, key=distance) for some in forms))
+    record = torch.cat([values[stream] for stream in stage], 1)
+    inputs = {
+        value: found for value in fed if (found := _columns_in(fed[value], record)) is not None
+    }
+    if len(inputs) < len(fed):
+        return None
+    if (width := sum(map(len, inputs.values()))) < record.shape[1]:
+        raise IntegrityError(f"the probe takes {width} inputs; the record has {record.shape[1]}")
+    probe = ReplayedProbe(inputs, logits, record.shape[1], device)
+    # In reverse order, so that anything but the record which the script mixed in no longer fits.
+    with torch.no_grad():
+        replayed = probe(record.float().flip(0).to(device)).flip(0).log_softmax(-1).cpu()
+    original = logits.tensor.detach().reshape(positions, -1)[part].float().log_softmax(-1)
+    gap = float((original.exp() * (replayed - original).abs().nan_to_num(0)).sum(-1).mean())
+    if not gap <= PROBE_AGREEMENT or replayed.isnan().any():
+        raise AuditError(f"{NOT_THE_RECORD}, or the probe is random or reads other positions")
+    return probe, stage, gap
+
+
+def _columns_in(fed: Tensor, record: Tensor) -> Tensor | None:
+    """Returns which of the record's columns each fed column is, or None if one is none of them."""
+    if not 0 < fed.shape[1] <= record.shape[1] or not fed.isfinite().all():
+        return None
+    nearest = torch.cdist(fed.T, record.T).argmin(1)
+    # Columns that are equal on the sample are taken in their own order.
+    for columns in (torch.arange(fed.shape[1]), nearest):
+        if (record[:, columns] - fed).abs().max() < SAME_VALUES * fed.abs().max():
+            return columns
+    return None
+
+
+def probe_from_file(
+    model: ForeignModel, stages: Stages, checkpoint: Checkpoint
+) -> tuple[Probe, Stage, str]:
+    """With no script, only two biased layers and a named activation leave nothing to guess."""
+    runner, unseen = model.runner, f"there is no {READOUT_SCRIPT}"
+    w1, b1, w2, b2 = _layers(checkpoint)
+    width = model.emit(sample_ids(1, 8, model.vocab_size, runner.device)).captured().shape[-1]
+    if w1.shape[1] != width:
+        raise IntegrityError(
+            f"{checkpoint.name}: takes {w1.shape[1]} inputs; the record has {width}"
+        )
+    if not stages.is_certain:
+        forms = "; ".join(" or ".join(map(str, forms)) for forms in stages.forms)
+        raise Ambiguous(f"{unseen}, and the probe could read: {forms}")
+    if any(isinstance(value, Tensor) for _, value in leaves(checkpoint.metadata)):
+        cause = "its file holds further tensors, perhaps to scale its input"
+        raise Ambiguous(f"{unseen}, and {cause}")
+    names, told_by = activation.from_metadata(checkpoint), "the probe's metadata"
+    if not names:
+        names, told_by = activation.from_source(runner.code), "the probe's source code"
+    if len(names) != 1 or not names <= ACTIVATIONS.keys():
+        listed = ", ".join(sorted(names)) or "none named"
+        raise Ambiguous(f"{unseen}, and its activation is: {listed}")
+    name = names.pop()
+    config = ProbeConfig(record_width=width, hidden=len(b1), vocab_size=len(b2), activation=name)
+    with torch.device("meta"):
+        probe = Probe(config)
+    state = {"hidden.weight": w1, "hidden.bias": b1, "output.weight": w2, "output.bias": b2}
+    probe.load_state_dict(state, assign=True)
+    evidence = (
+        f"the probe reads [Bs|Bq|Bk] and applies {name}, by {told_by}; {unseen}, so it had no"
+        " second witness"
+    )
+    return probe.requires_grad_(False).to(runner.device), model.stage, evidence
+
+
+def _layers(checkpoint: Checkpoint) -> list[Tensor]:
+    """Returns weight, bias, weight, bias, as `nn.Linear` holds them, told apart by shape."""
+    weights = [tensor.float() for tensor in checkpoint.state.values() if tensor.ndim == 2]
+    biases = [tensor.float() for tensor in checkpoint.state.values() if tensor.ndim == 1]
+    if (len(weights), len(biases), len(checkpoint.state)) == (2, 2, 4):
+        for turned, (w1, w2), (b1, b2) in product(
+            (False, True), permutations(weights), permutations(biases)
+        ):
+            w1, w2 = (w1.T, w2.T) if turned else (w1, w2)
+            if len(w1) == len(b1) and w2.shape == (len(b2), len(b1)):
+                return [w1, b1, w2, b2]
+    shapes = ", ".join(f"{key} {tuple(value.shape)}" for key, value in checkpoint.state.items())
+    raise AuditError(f"not an MLP of two biased layers ({shapes[:200]})")

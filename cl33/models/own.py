@@ -1,0 +1,115 @@
+"""Loads a model or a probe that cl33 itself trained.
+
+A config is compared with the file's tensors before anything is allocated, because a small file
+can ask for an enormous model.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from cl33.bundle.checkpoints import (
+    ARCHITECTURE,
+    NO_CONFIG,
+    Checkpoint,
+    load_strictly,
+    with_tied_names,
+    without_initialising,
+)
+from cl33.bundle.files import validate
+from cl33.errors import AuditError, IntegrityError
+from cl33.models.config import LMConfig, ProbeConfig
+from cl33.models.native import NativeBinding
+from cl33.models.probe import ACTIVATIONS, Probe
+
+Module = TypeVar("Module", bound=nn.Module)
+# A checkpoint from another trainer is known as one of our model by these tensors.
+OUR_TENSORS = {"emitter.backbone.embed_tokens.weight", "readout.start", "readout.sharpness"}
+
+
+def has_our_tensors(checkpoint: Checkpoint) -> bool:
+    return checkpoint.without_wrapper().state.keys() >= OUR_TENSORS
+
+
+def _model_settings(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out a trainer's own settings. A near miss of one of ours stays, and is refused."""
+    fields = LMConfig.model_fields
+    if not settings.keys() & fields:
+        raise AuditError(f"{checkpoint.name}: {NO_CONFIG}")
+    if ARCHITECTURE in checkpoint.config and checkpoint.config == checkpoint.metadata.get("config"):
+        return settings
+    return {
+        key: one for key, one in settings.items() if get_close_matches(str(key), fields, 1, 0.85)
+    }
+
+
+def _stored_config(
+    checkpoint: Checkpoint, classes: Collection[str], role: str
+) -> tuple[str, dict[str, Any]]:
+    """Returns the name of the stored class, which must be one of `classes`, and its settings."""
+    config = checkpoint.config
+    if (found := str(config.pop(ARCHITECTURE, "OperatorLM"))) not in classes:
+        raise IntegrityError(f"{checkpoint.name}: holds a {found} where a {role} belongs")
+    return found, config
+
+
+def _misfit(checkpoint: Checkpoint, cause: str) -> IntegrityError:
+    return IntegrityError(f"{checkpoint.name}: its config does not fit its tensors: {cause}")
+
+
+def _require_layers(checkpoint: Checkpoint, layers: int) -> None:
+    """Even on the meta device each layer takes time to build, so they are counted first."""
+    stored = {found[0] for key in checkpoint.state if (found := re.search(r"\.layers\.\d+", key))}
+    if len(stored) != layers:
+        raise _misfit(checkpoint, f"it asks for {layers:,} layers, and there are {len(stored):,}")
+
+
+def _checked_skeleton(build: Callable[[], Module], checkpoint: Checkpoint) -> Module:
+    """Builds a module on the meta device, and requires a stored tensor of each of its shapes."""
+    try:
+        with torch.device("meta"), without_initialising():
+            skeleton = build()
+    except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+        raise _misfit(checkpoint, "it asks for sizes that no tensor can have") from error
+    state = with_tied_names(checkpoint.state, skeleton)
+    for key, tensor in skeleton.state_dict().items():
+        if key not in state:
+            raise _misfit(checkpoint, f"{key} is missing")
+        if (stored := state[key].shape) != tensor.shape:
+            raise _misfit(checkpoint, f"{key} should be {[*tensor.shape]}, and is {[*stored]}")
+    return skeleton
+
+
+def own_probe(checkpoint: Checkpoint, device: torch.device) -> Probe:
+    _, settings = _stored_config(checkpoint, ["Probe"], "probe")
+    config = validate(ProbeConfig, settings, checkpoint.name)
+    if config.activation not in ACTIVATIONS:
+        raise IntegrityError(f"{checkpoint.name}: unknown activation {config.activation}")
+    probe = _checked_skeleton(lambda: Probe(config), checkpoint)
+    load_strictly(probe, checkpoint)
+    return probe.to(device)
+
+
+class OwnBinding(NativeBinding):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        from cl33.models import designs  # It imports transformers, which takes seconds.
+
+        name, settings = _stored_config(checkpoint, designs.STORED_DESIGNS, "language model")
+        config = validate(LMConfig, _model_settings(checkpoint, settings), checkpoint.name)
+        design, source = (
+            designs.STORED_DESIGNS[name],
+            "config" if ARCHITECTURE in checkpoint.config else "tensors",
+        )
+        if has_our_tensors(checkpoint):
+            checkpoint = checkpoint.without_wrapper()
+        _require_layers(checkpoint, config.layers + (design == "plain"))
+        _checked_skeleton(lambda: designs.build(design, config), checkpoint)
+        # The skeleton cannot be used, as a checkpoint does not store the rotary frequencies.
+        with without_initialising():
+            model = designs.build(design, config)
+        load_strictly(model, checkpoint)
+        super().__init__(model, device, f"cl33's own {name}, by the checkpoint's {source}")

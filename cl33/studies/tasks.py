@@ -1,0 +1,193 @@
+"""`cl33 tasks`: trains each model of the two toy tasks from each seed, and scores it."""
+
+import hashlib
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from platformdirs import user_cache_path
+from pydantic import BaseModel, Field
+from torch import Tensor
+
+from cl33.bundle.checkpoints import ARCHITECTURE, save_checkpoint
+from cl33.bundle.files import Section, read_toml, replacing, validate
+from cl33.bundle.manifest import sha256
+from cl33.bundle.slice_making import FROZEN
+from cl33.bundle.slices import Slice
+from cl33.bundle.tree import File, Tree
+from cl33.cuts import INNER_CUTS
+from cl33.measure.devices import available_device, device_name, use_true_fp32
+from cl33.models import designs
+from cl33.models.config import MEMORY_CUTS, Design, LMConfig, Size
+from cl33.runtime.subject import Subject
+from cl33.studies import task_data
+from cl33.studies.task_results import TaskModel, TaskResults, TaskRun
+from cl33.train import staging
+from cl33.train.lm import CHECKPOINT
+from cl33.train.loop import fit, step_seed
+from cl33.train.recipe import Optimiser
+
+# Training draws its seeds from `step_seed`, which gives only 32 bits, so this one is unseen.
+TEST_SEED = 1 << 40
+FROZEN_ROWS = 24
+
+Sizes = Annotated[list[Size], Field(min_length=1)]
+
+
+class Variant(BaseModel, extra="allow"):
+    """A design. Any other key changes a setting of the task's model."""
+
+    design: Design = "whole"
+
+
+class Task(Optimiser):
+    steps: Size
+    rows: Size
+    test_rows: Size
+    model: dict[str, Any]
+    models: Annotated[dict[str, Variant], Field(min_length=1)]
+
+
+class Navigation(Task):
+    moves: Size
+    test_moves: Sizes
+
+
+class Recall(Task):
+    pairs: list[Annotated[Size, Field(le=task_data.KEYS)]]
+    gaps: Sizes
+    test_gaps: Sizes
+
+
+class TaskRecipe(Section):
+    format: Literal[1] = 1
+    seeds: Size = 3
+    navigation: Navigation
+    recall: Recall
+
+
+def run_tasks(
+    recipe_path: Path,
+    device: str = "cpu",
+    work: Path | None = None,
+    say: Callable[[str], None] = print,
+    save: Path | None = None,
+) -> TaskResults:
+    """`work` keeps resumable state. `save` gets the first navigation model and a slice of walks."""
+    recipe, where = read_toml(recipe_path, TaskRecipe), available_device(device)
+    use_true_fp32()
+    found: dict[str, dict[str, TaskModel]] = {"navigation": {}, "recall": {}}
+    for kind, task in (("navigation", recipe.navigation), ("recall", recipe.recall)):
+        for seed, name in product(range(recipe.seeds), task.models):
+            key = hashlib.sha256(_settings(task, name, seed).encode()).hexdigest()[:16]
+            state = (work or user_cache_path("cl33")) / f"{kind}-{key}.pt"
+            subject, seconds = _trained(task, name, seed, state, device, recipe_path)
+            with torch.no_grad():
+                scores = (
+                    _navigation_scores(subject, task)
+                    if isinstance(task, Navigation)
+                    else _recall_scores(subject, task)
+                )
+            if save and not found["navigation"]:
+                _ship(staging.folder_of(state), save, recipe.navigation)
+            run = TaskRun(seed=seed, minutes=round(seconds / 60, 1), **scores)
+            empty = TaskModel(parameters=subject.checkpoint.parameters, runs=[])
+            found[kind].setdefault(name, empty).runs.append(run)
+            say(f"{kind}, {name}, seed {seed}: {run.model_dump_json(exclude={'seed'})}")
+    return TaskResults(
+        recipe_sha256=sha256(recipe_path),
+        torch=torch.__version__,
+        device=device_name(where),
+        navigation=found["navigation"],
+        recall=found["recall"],
+    )
+
+
+def _settings(task: Task, name: str, seed: int) -> str:
+    """Returns all that one training depends on."""
+    unrelated = {"models", "test_rows", "test_moves", "test_gaps"}
+    return f"{task.model_dump_json(exclude=unrelated)} {task.models[name]} {seed}"
+
+
+def _trained(
+    task: Navigation | Recall, name: str, seed: int, state: Path, device: str, origin: Path
+) -> tuple[Subject, float]:
+    """Returns the model as it was stored, and the seconds of its training."""
+    design, settings = task.models[name].design, task.model | (task.models[name].model_extra or {})
+    if isinstance(task, Navigation):
+        settings |= {
+            "vocab_size": task_data.NAVIGATION_VOCABULARY,
+            "visible_ids": len(task_data.MOVES),
+        }
+    config = validate(LMConfig, {"vocab_size": task_data.RECALL_VOCABULARY} | settings, origin)
+    torch.manual_seed(seed)
+    model = designs.build(design, config).to(device)
+
+    def loss_at(step: int) -> Tensor:
+        ids, targets = (part.to(device) for part in _batch(task, step_seed(seed, step)))
+        return F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
+
+    folder = staging.folder_of(state)
+    with torch.enable_grad():
+        seconds = fit(model, loss_at, task.steps, config.vocab_size, task, state)
+    save_checkpoint(folder / CHECKPOINT, model, config, task.steps)
+    return Subject.open(
+        File(Tree.as_it_stands(folder, [CHECKPOINT]), CHECKPOINT), None, device
+    ), seconds
+
+
+def _batch(task: Navigation | Recall, seed: int) -> tuple[Tensor, Tensor]:
+    if isinstance(task, Navigation):
+        ids = task_data.walks(task.rows, task.moves, seed)
+        return ids[:, :-1], ids[:, 1:]
+    random = np.random.default_rng([seed, 1])
+    return task_data.recall_rows(
+        task.rows, random.choice(task.pairs), random.choice(task.gaps), seed
+    )
+
+
+def _navigation_scores(subject: Subject, task: Navigation) -> dict[str, Any]:
+    """Scores the place that is named after the last move, and runs the grid of §3.2."""
+    ids = task_data.walks(task.test_rows, max(task.test_moves), TEST_SEED).to(subject.device)
+    by_place = subject.model.forward(ids[:, :-1]).unflatten(-1, (-1, len(task_data.MOVES)))
+    hits = by_place.logsumexp(-1).argmax(-1) == ids[:, 1:] // len(task_data.MOVES)
+    accuracy = {
+        str(moves): round(float(hits[:, moves - 1].double().mean()), 4) for moves in task.test_moves
+    }
+    subject = subject.on(Slice("walks", _frozen_walks(task)))
+    has_scan = subject.checkpoint.config[ARCHITECTURE] == "OperatorLM"
+    ratios = {cut: round(float(subject.ratio(cut)), 3) for cut in INNER_CUTS if has_scan}
+    return {"accuracy": accuracy, "ratios": ratios}
+
+
+def _recall_scores(subject: Subject, task: Recall) -> dict[str, Any]:
+    model = subject.model
+
+    def accuracy(pairs: int, gap: int, cut: str | None = None) -> float:
+        rows = task_data.recall_rows(task.test_rows, pairs, gap, TEST_SEED)
+        ids, targets = (part.to(subject.device) for part in rows)
+        guesses = model.head(model.read(model.emit(ids), cut)).argmax(-1)
+        return round(float((guesses == targets)[:, -pairs:].double().mean()), 4)
+
+    cuts = [cut for cut, key in MEMORY_CUTS.items() if subject.checkpoint.config[key]]
+    return {
+        "accuracy": {
+            f"{p},{gap}": accuracy(p, gap) for p, gap in product(task.pairs, task.test_gaps)
+        },
+        "accuracy_when_cut": {cut: accuracy(max(task.pairs), max(task.gaps), cut) for cut in cuts},
+    }
+
+
+def _frozen_walks(task: Navigation) -> Any:
+    return task_data.walks(FROZEN_ROWS, task.moves, TEST_SEED).numpy().astype(np.int32)
+
+
+def _ship(staged: Path, folder: Path, task: Navigation) -> None:
+    with replacing(staged / FROZEN) as scratch:
+        np.save(scratch, _frozen_walks(task))
+    staging.refuse_to_overwrite(folder, (CHECKPOINT, FROZEN), [staged], "save into another folder")
+    staging.copy_out(staged, folder, (CHECKPOINT, FROZEN))

@@ -1,0 +1,78 @@
+import pytest
+import torch
+from kingdon import Algebra
+
+from cl33 import algebra
+from cl33.api import Unsupported, open_bundle
+from cl33.bundle.checkpoints import save_checkpoint
+from cl33.models.lm import OperatorLM, scan
+from cl33.models.memories import earlier_states, wedge_recall
+from tests.support import TINY, audit, cl33, markov_rows
+
+BOTH = TINY.model_copy(update={"wedge_memory": True, "tape_depth": 5, "attention": "record"})
+
+
+def vectors(time):
+    return torch.randn(3, 2, time, 2, 6, dtype=torch.float64, generator=torch.manual_seed(0))
+
+
+def test_the_wedge_memory_is_a_naive_loop():
+    keys, values, queries = vectors(7)
+    decay = torch.tensor([0.5, 0.9], dtype=torch.float64)
+    found = wedge_recall(keys, values, queries, decay.log())
+    for now in range(7):
+        truth, query = 0, queries[:, now]
+        for then in range(now + 1):
+            key, value = keys[:, then], values[:, then]
+            read = key * algebra.inner(value, query) - value * algebra.inner(key, query)
+            truth = truth + decay[:, None] ** (now - then) * read
+        torch.testing.assert_close(found[:, now], truth)
+
+
+def test_the_wedge_memory_is_kingdons_contraction():
+    space = Algebra(signature=[int(sign) for sign in algebra.SIGNATURE], start_index=1)
+    keys, values, queries = vectors(2)
+    k, v, q = (
+        [space.vector(one.tolist()) for one in part[0, :, 0]] for part in (keys, values, queries)
+    )
+    truth = (0.5 * (k[0] ^ v[0]) + (k[1] ^ v[1])) | q[1]
+    found = wedge_recall(keys, values, queries, torch.tensor([0.5, 0.5]).double().log())
+    assert found[0, 1, 0].tolist() == pytest.approx([getattr(truth, f"e{i}") for i in range(1, 7)])
+
+
+@torch.no_grad()
+def test_the_tape_returns_the_state_that_was_there_over_the_references_whole_context():
+    subject = open_bundle().subject(slice="frozen")
+    model = subject.model
+    rotors = model.rotors(model.emit(subject.batch([0])[:, :-1]))
+    states = scan(rotors, model.readout.start)
+    truth = torch.cat([torch.nn.functional.normalize(model.readout.start, dim=-1)[None], states[0]])
+    for back, recalled in enumerate(earlier_states(rotors, states, 1024), 1):
+        assert (recalled[0, back - 1 :] - truth[: 1025 - back]).norm(dim=-1).max() < 1e-3
+    assert back == 1024
+
+
+def test_with_both_on_nothing_bypasses_or_leaks_and_each_cut_acts(mine):
+    torch.manual_seed(0)
+    save_checkpoint(mine / "lm.pt", OperatorLM(BOTH), BOTH, 0)
+    for name in ("ledger.toml", "probe.pt"):
+        (mine / name).unlink()
+    assert cl33("freeze", mine).code == 0
+    result = audit(mine, "--device=cpu", "-k", "swap or causal or wedge_off or tape_off")
+    assert result.having("pass") == {"swap", "causal"}
+    assert result.having("reported") == {"wedge_off", "tape_off"}
+    assert len({1, result.rows["wedge_off"]["measured"], result.rows["tape_off"]["measured"]}) == 3
+
+
+@pytest.mark.parametrize("cut", ["wedge_off", "tape_off"])
+def test_a_model_without_them_leaves_their_cuts_unmeasured(tiny, cut):
+    with pytest.raises(Unsupported, match=r"has no .* memory"):
+        open_bundle(tiny).subject(slice="frozen").ratio(cut)
+
+
+@torch.no_grad()
+def test_generation_a_token_at_a_time_keeps_the_memories():
+    model, ids, memory = OperatorLM(BOTH), torch.from_numpy(markov_rows(2, 9, 0)), None
+    for part in ids.split([4, 1, 4], 1):
+        logits, memory = model.step(part, memory)
+    torch.testing.assert_close(logits, model(ids)[:, -1])

@@ -1,0 +1,98 @@
+import re
+
+import numpy as np
+import torch
+
+from cl33.bundle.ledger import read_ledger
+from cl33.models.lm import OperatorLM
+from tests.support import CHAT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_freezing_again_changes_nothing(mine):
+    before = contents(mine)
+    assert cl33("freeze", mine).code == 0 and contents(mine) == before
+
+
+def test_freezing_moves_its_own_figures_and_keeps_every_edit(mine):
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["floor"].update(at_least=1000, basis="frozen")
+        ledger["rows"]["ratio"].update(printed="270", basis="paper")
+    rewrite(mine / "ledger.toml", "[rows.native]\n", "# my note\n[rows.native]\n")
+    before = read_ledger(mine / "ledger.toml").rows
+    np.save(mine / "frozen.npy", markov_rows(10, 33, 99))
+    result = cl33("freeze", mine)
+    after = read_ledger(mine / "ledger.toml").rows
+    assert f"native: {before['native'].printed} → {after['native'].printed}" in result.out
+    assert (after["floor"], after["ratio"]) == (before["floor"], before["ratio"])
+    assert "# my note" in (mine / "ledger.toml").read_text("utf-8")
+    assert audit(mine).having("fail", "error") == {"floor", "ratio"}
+
+
+def test_a_freeze_that_fails_writes_nothing(mine):
+    with checkpoint_of(mine / "probe.pt") as saved:
+        saved["model_state"]["output.bias"][0] = torch.nan
+    before = contents(mine)
+    cl33("freeze", mine).assert_one_line("probe.pt", "NaN")
+    assert contents(mine) == before
+    rewrite(mine / "ledger.toml", "at_least = 3", "at_lest = 3")
+    before = contents(mine)
+    cl33("freeze", mine).assert_one_line("rows.floor.at_lest")
+    assert contents(mine) == before
+
+
+def test_a_bundle_with_no_probe_is_audited_for_claim_1_and_says_so(mine):
+    for name in ("probe.pt", "heldout.npz", "ledger.toml"):
+        (mine / name).unlink()
+    assert cl33("freeze", mine).code == 0
+    result = audit(mine)
+    assert (
+        result.having("fail", "error") <= {"floor"}
+        and "swap" in result.having("pass")
+        and "has no probe" in result.out
+    )
+    assert not any(row["claim"].startswith("transcript") for row in result.rows.values())
+
+
+def test_two_checkpoints_are_not_guessed_between(mine):
+    (mine / "ledger.toml").unlink()
+    (mine / "older.pt").write_bytes((mine / "lm.pt").read_bytes())
+    cl33("freeze", mine).assert_one_line("lm.pt, older.pt", "--ckpt")
+    assert cl33("freeze", mine, "--ckpt", "older.pt").code == 0
+
+
+def test_any_claim_can_be_frozen_in_the_digits_of_its_unit(mine):
+    keys = {"majority": r"0\.\d{4}", "unigram": r"\d\d\.\d\d", "bits_gained": r"-?\d\.\d{3}"}
+    with ledger_of(mine) as ledger:
+        for key in (*keys, "cut"):
+            ledger["rows"][key]["basis"] = "frozen"
+    assert "cut-Bs_mean: left as it is" in cl33("freeze", mine).out
+    rows = read_ledger(mine / "ledger.toml").rows
+    assert all(re.fullmatch(pattern, rows[key].printed) for key, pattern in keys.items())
+    assert audit(mine, "--device=cpu", "-k", " or ".join(keys)).having("pass") == keys.keys()
+
+
+def test_freezing_a_folder_with_the_releases_names_says_that_the_paper_is_not_tested(mine):
+    (mine / "lm.pt").rename(mine / CHAT)
+    (mine / "ledger.toml").unlink()
+    warning = "the paper's figures are NOT under test"
+    assert warning in cl33("freeze", mine).out
+    notes = audit(mine, "--device=cpu", "-k", "native").report["notes"]
+    assert any(warning in note for note in notes)
+
+
+def test_a_model_that_mixes_its_rows_is_left_unfrozen_with_the_reason(mine, monkeypatch):
+    emit = OperatorLM.emit
+
+    def mixing(lm, ids):
+        record = emit(lm, ids)
+        return record._replace(Bs=record.Bs + record.Bs.mean(0))
+
+    monkeypatch.setattr(OperatorLM, "emit", mixing)
+    assert re.search("total-top1: left as it is: .* depend on its batch", cl33("freeze", mine).out)
+    batched, single = (audit(mine, "-k", "total-top1", f"--batch-rows={n}") for n in (8, 1))
+    assert batched.having("error") == {"total-top1"} and not single.having("error")
+    assert batched.rows["total-top1"]["measured"] == single.rows["total-top1"]["measured"]
