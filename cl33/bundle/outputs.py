@@ -1,0 +1,53 @@
+"""The one guard against overwriting. A command calls it before it does any work."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from cl33.bundle.folders import is_report
+from cl33.bundle.manifest import LEDGER, MANIFEST, read_manifest
+from cl33.errors import AuditError
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
+    """Refuses an output that is an input, a bundle's file or another output, or is not writable.
+
+    Links are followed, and None is skipped. An input that is a folder stands for every file in it
+    but our own reports. A pipe or a device, such as /dev/null, is always a good output.
+    """
+    read = {_identity(path) for path in inputs if path}
+    written = set()
+    for path in filter(None, outputs):
+        target, identity = Path(os.path.realpath(path)), _identity(path)
+        if path.exists() and not path.is_file() and not path.is_dir():
+            continue
+        in_input = path.is_file() and not read.isdisjoint(map(_identity, target.parents))
+        if identity in read or (in_input and not is_report(path)):
+            raise AuditError(f"{path}: would be overwritten, and is an input of this run")
+        if identity in written:
+            raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
+        if identity in map(_identity, _bundle_files(path.absolute(), target)):
+            raise AuditError(f"{path}: would be overwritten, and is a file of a bundle")
+        parent = next(folder for folder in target.parents if folder.exists())
+        is_read_only = path.exists() and not os.access(path, os.W_OK)
+        if path.is_dir() or is_read_only or not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise AuditError(f"{path}: cannot write a file there")
+        written.add(identity)
+
+
+def _identity(path: Path) -> object:
+    """Is equal for all names of one file, whether or not that file exists yet."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return os.path.normcase(os.path.realpath(path))
+
+
+def _bundle_files(*paths: Path) -> Iterator[Path]:
+    """Yields the files of each bundle whose folder is above one of these paths."""
+    for folder in {folder for path in paths for folder in path.parents}:
+        if (folder / MANIFEST).is_file():
+            yield from (folder / MANIFEST, folder / LEDGER)
+            with suppress(AuditError):  # Whoever opens the bundle reports a bad manifest.
+                yield from map(folder.joinpath, read_manifest(folder / MANIFEST))

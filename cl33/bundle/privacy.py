@@ -1,0 +1,54 @@
+"""Takes local folders out of what we write for others to read, since a path can name its user."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+_SLASH = r"(?:\\+/?|/|%2F|%5C)"
+# Anybody's home folder, such as the author's in a checkpoint's config.
+_ANY_HOME = rf"(?:\b[a-z](?::|%3A))?{_SLASH}(?:home|Users){_SLASH}(?:(?!{_SLASH})[^\s\"'])+"
+
+
+def without_folders(value: Any, names: Mapping[Any, str] | None = None) -> Any:
+    """Returns a text, or JSON data, with every spelling of a local folder replaced.
+
+    A home folder becomes "~", the current folder "." and the temporary folder "…". `names` gives
+    more paths with what to show for each: `{Path("/data/run"): "run"}` turns "/data/run/lm.pt"
+    into "run/lm.pt". A key that is None is skipped.
+    """
+    home = Path.home()
+    shown = {Path(tempfile.gettempdir()): "…", Path.cwd(): ".", home: "~"}
+    shown |= {Path(path).absolute(): name for path, name in (names or {}).items() if path}
+    shown = {path.resolve(): name for path, name in shown.items()} | shown
+    # Replacing a folder above the homes would leave the users' names behind.
+    folders = [path for path in shown if path.name and path not in home.parents]
+    folders.sort(key=lambda path: -len(path.parts))
+    pattern = re.compile("|".join([*map(_spellings, folders), f"({_ANY_HOME})"]), re.IGNORECASE)
+    replacements = [*(shown[folder] for folder in folders), "~"]
+
+    def cleaned(item: Any) -> Any:
+        if isinstance(item, str):
+            return pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], item)
+        if isinstance(item, dict):
+            return {cleaned(key): cleaned(one) for key, one in item.items()}
+        return list(map(cleaned, item)) if isinstance(item, list | tuple) else item
+
+    return cleaned(value)
+
+
+def _spellings(folder: PurePath) -> str:
+    """Returns a regex group for the folder with either slash, escaped or URL-quoted."""
+
+    def part(name: str) -> str:
+        raw = name.encode(errors="surrogateescape")
+        forms = {name, quote(raw), quote_plus(raw), json.dumps(name)[1:-1], ascii(name)[1:-1]}
+        return f"(?:{'|'.join(map(re.escape, sorted(forms)))})"
+
+    # A folder as short as /tmp is also the end of other paths, such as /var/tmp.
+    start = r"(?<![\w.~…-])" if len(folder.parts) == 2 else ""
+    parts = _SLASH.join(map(part, (folder.drive, *folder.parts[1:])))
+    return rf"({start}{parts}(?![\w-]|\.\w))"
