@@ -14,6 +14,9 @@ class Record(NamedTuple):
     Bq: Tensor
     Bk: Tensor
 
+    def clone(self) -> "Record":
+        return Record(*(stream.clone() for stream in self))
+
     def captured(self) -> Tensor:
         """Returns what a probe reads: [Bs|Bq|Bk] rounded to float16, (rows, time, width)."""
         return torch.cat([stream.flatten(2) for stream in self], dim=-1).half().float()

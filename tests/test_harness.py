@@ -1,5 +1,6 @@
 """The adapter for lm-evaluation-harness, and the claim that stands on it."""
 
+import importlib
 import json
 import math
 import shutil
@@ -21,6 +22,7 @@ from cl33 import paths
 from cl33.api import AuditError, Subject, Unsupported, open_bundle
 from cl33.bundle.slices import Slice
 from cl33.bundle.tokenizer import END_OF_TEXT, VOCABULARY, encode
+from cl33.studies import parity
 from tests import families
 from tests.support import audit, rehash
 
@@ -141,10 +143,6 @@ def test_a_continuation_that_adds_no_token_is_never_certain(plain, caplog):
     assert "changes the last token" in caplog.text
     spaced, bare = model.loglikelihood([asked(" ", "go"), asked("", " go")])
     assert spaced == pytest.approx(bare) and bare[0] < 0
-    assert (
-        model.text_loglikelihood("<|endoftext|>")
-        < model.loglikelihood_rolling([asked("<|endoftext|>")])[0]
-    )
 
 
 def test_a_masked_lm_is_refused(tmp_path):
@@ -161,7 +159,7 @@ def test_a_slice_is_spelt_by_its_owners_tokenizer(tmp_path):
     owner = Subject.open(families.save(tmp_path, network, "llama2"))
     owner = owner.on(Slice("text", np.array([one + other])))
     truth = math.log2(families.VOCABULARY) * (len(one + other) - 2) / len("".join(texts).encode())
-    assert harness.bits_per_byte(owner, owner) == pytest.approx(truth, rel=1e-6)
+    assert parity.bits_per_byte(owner, owner) == pytest.approx(truth, rel=1e-6)
 
 
 def test_on_a_foreign_model_padding_changes_nothing(foreign):
@@ -192,8 +190,20 @@ def test_a_blind_guess_costs_its_bits_for_every_token_over_the_bytes(tokenizer, 
     rows = Slice("text", np.array([[*one, END_OF_TEXT, *other]]))
     blind = Subject.open(save_gpt2(tmp_path, tokenizer, uniform=True)).on(rows)
     truth = math.log2(VOCABULARY) * len(one + other) / len("".join(TEXTS[:2]).encode())
-    assert harness.bits_per_byte(blind, blind) == pytest.approx(truth, rel=1e-6)
-    assert harness.bits_per_byte(Subject.open(plain), blind) > 1.05 * truth  # confident and wrong
+    assert parity.bits_per_byte(blind, blind) == pytest.approx(truth, rel=1e-6)
+    assert parity.bits_per_byte(Subject.open(plain), blind) > 1.05 * truth  # confident and wrong
+
+
+def test_bits_per_byte_uses_the_harnesss_windows_and_reads_special_tokens_as_text(plain, tokenizer):
+    subject = Subject.open(plain)
+
+    def nats(text):
+        rows = subject.on(Slice("text", np.array(encode([text]))))
+        return parity.bits_per_byte(rows, rows) * len(text.encode()) * math.log(2)
+
+    rolling = HFLM(plain, device="cpu", dtype="float32").loglikelihood_rolling
+    assert nats(TEXTS[0]) == pytest.approx(-rolling([asked(TEXTS[0])])[0], rel=1e-5)
+    assert nats("<|endoftext|>") > -2 * rolling([asked("<|endoftext|>")])[0]
 
 
 def test_the_claim_is_reported_with_a_paired_interval_and_names_an_unmatched_peer(plain, tmp_path):
@@ -224,6 +234,10 @@ def test_what_is_missing_is_unmeasured_with_the_command_that_gets_it(tiny, tmp_p
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert "hf download EleutherAI/pythia-160m --revision step5000" in detail("--bits-per-byte")
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "cl33.harness")
     monkeypatch.setitem(sys.modules, "lm_eval.api.model", None)
-    assert 'pip install ".[harness]"' in detail("--bits-per-byte")
+    with pytest.raises(Unsupported, match=r"pip install ..\[harness\]"):
+        importlib.import_module("cl33.harness")

@@ -14,7 +14,6 @@ from cl33.measure.backend import fastest_products
 from cl33.measure.decoding import SUMS
 from cl33.measure.figure import Sums
 from cl33.measure.scoring import Scorer
-from cl33.measure.screening import Screen
 from cl33.measure.tiles import AffineHead, scan_vocabulary
 from cl33.models.own import OwnBinding
 from cl33.models.probe import Probe
@@ -22,39 +21,30 @@ from cl33.runtime.subject import Subject
 
 GRID = [NATIVE, "ops_off", *INNER_CUTS]
 SAME_BACK_END = "plain, same back end"
-UNSCREENED = "ours, no screening"
 Work = Callable[[], Any]
 
 
 class Jobs:
-    def __init__(self, subject: Subject, rows: int, screening: bool = False) -> None:
+    def __init__(self, subject: Subject, rows: int) -> None:
         self.subject, self.model, self.probe = subject, subject.model, subject.probe
         shape, random = (rows, self.model.context + 1), torch.Generator().manual_seed(0)
         self.ids = torch.randint(self.model.vocab_size, shape, generator=random).to(subject.device)
         self.text = self.ids[:, :-1].contiguous()
         self.scorer = Scorer(self.model, self.ids, subject.device)
         self.products = fastest_products()
-        self.screen = Screen(screening and subject.device.type == "cpu")
 
     def ways(self) -> dict[str, dict[str, Work]]:
-        """Returns the work of each job, by its way. The gaps come first, as they try the screen."""
+        """Returns the work of each job, by the name of each way of doing it."""
         found: dict[str, dict[str, Work]] = {
             "grid": {"plain": self.plain_grid, "ours": self.our_grid},
             "heldout": {"plain": self.plain_heldout, "ours": self.our_heldout},
         }
         for ways in found.values():
             ways[SAME_BACK_END] = partial(self._on_our_back_end, ways["plain"])
-            if self.screen.was_used:
-                ways[UNSCREENED] = ways["ours"]
-                ways["ours"] = partial(self._screened, ways["ours"])
         return found | ({"head": self._heads(self.probe)} if isinstance(self.probe, Probe) else {})
 
     def _on_our_back_end(self, work: Work) -> Any:
         with self.products:
-            return work()
-
-    def _screened(self, work: Work) -> Any:
-        with self.screen.active():
             return work()
 
     def our_grid(self) -> list[float]:
@@ -82,8 +72,7 @@ class Jobs:
     def grid_gap(self) -> float:
         """Returns the largest gap between the two ways under any cut, in nats a token."""
         truth = [plain.score(self.model, self.ids, cut) for cut in GRID]
-        ours = self._screened(self.our_grid)
-        return float(np.abs(np.subtract(ours, truth)).max() / self.text.numel())
+        return float(np.abs(np.subtract(self.our_grid(), truth)).max() / self.text.numel())
 
     def heldout_gap(self) -> tuple[float, bool]:
         """Returns the two ways' gap in nats a position, and whether their hits agree but for ties.
@@ -94,7 +83,7 @@ class Jobs:
         logits = probe.head(probe.read(emit(self.text).captured().flatten(0, 1)))
         ranks = torch.tensor([0, 1, 4, 5]).repeat(len(logits))[: len(logits)].to(logits.device)
         targets = logits.topk(6).indices.gather(1, ranks[:, None]).view_as(self.text)
-        with self.products, self.screen.active():
+        with self.products:
             sums = self.subject.read_back(emit(self.text), targets).sum(0)
         ours = dict(zip(SUMS, sums, strict=False))
         same = all(

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from cl33.bench.arithmetic import count_operations
-from cl33.bench.jobs import SAME_BACK_END, UNSCREENED, Jobs
+from cl33.bench.jobs import SAME_BACK_END, Jobs
 from cl33.measure.backend import seconds_of, time_products
 from cl33.measure.devices import device_name, use_true_fp32
 from cl33.runtime.subject import Subject
@@ -26,19 +26,16 @@ AGREEMENT = 2e-5
 
 
 @torch.no_grad()
-def benchmark(
-    subject: Subject, rounds: int | None = None, screening: bool = True
-) -> dict[str, Any]:
+def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
     deadline, device = time.monotonic() + BUDGET_SECONDS, subject.device
     use_true_fp32()
     rows = min(MAX_ROWS, subject.weights.batch_rows(subject.model.context))
-    jobs = Jobs(subject, rows, screening)
+    jobs = Jobs(subject, rows)
     # Measuring the gaps also warms both ways up.
     heldout_gap, same_counts = jobs.heldout_gap()
     grid_gap = jobs.grid_gap()
     ways = jobs.ways()
-    in_fp32 = UNSCREENED if UNSCREENED in ways["grid"] else "ours"
-    operations = {job: count_operations(ways[job][in_fp32]) for job in ("grid", "heldout")}
+    operations = {job: count_operations(ways[job]["ours"]) for job in ("grid", "heldout")}
 
     seconds: dict[str, dict[str, list[float]]] = {job: defaultdict(list) for job in ways}
     roofs: dict[str, float] = defaultdict(float)
@@ -53,7 +50,7 @@ def benchmark(
         if not rounds and done >= MIN_ROUNDS and 2 * time.monotonic() - start > deadline:
             break
 
-    median = {job: statistics.median(seconds[job][in_fp32]) for job in operations}
+    median = {job: statistics.median(seconds[job]["ours"]) for job in operations}
     speedups = {job: _speedups(seconds[job], "plain") for job in operations}
     fair = {job: _speedups(seconds[job], SAME_BACK_END) for job in operations}
     roof = max(roofs.values())
@@ -72,14 +69,12 @@ def benchmark(
         "speedups": speedups,
         "speedups_same_backend": fair,
         "seconds": seconds,
-        "check_seconds": 0.0,  # The checks against `forward` are part of each timed batch.
         "operations": operations,
         "product_rates": roofs,
         "back_end": "onednn" if device.type == "cpu" and jobs.products.uses_onednn else "blas",
         "gap_nats": {"grid": grid_gap, "heldout": heldout_gap},
         "agrees": bool(same_counts and grid_gap <= AGREEMENT and heldout_gap <= AGREEMENT),
-        "screened": jobs.screen.was_used,
-        "gave_way": list(filter(None, [jobs.products.fallback_reason, *jobs.screen.reasons])),
+        "gave_way": list(filter(None, [jobs.products.fallback_reason])),
         "peak_bytes": peak_bytes(device),
     }
 

@@ -13,4 +13,3 @@ class Settings:
     resume: Path | None = None
     exhaustive: bool = False  # Whether the causality test tries every split.
     quick: bool = False  # Whether each slice gives way to a small sample of its rows.
-    screening: bool = False  # Whether a wide head may be screened in bfloat16, as an audit's is.

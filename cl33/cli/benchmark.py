@@ -40,7 +40,6 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f" (GFLOP/s of {rates})",
         f"the two ways {'agree' if found['agrees'] else 'DISAGREE'}: {gaps['grid']:.1g} nats a"
         f" token in the grid, {gaps['heldout']:.1g} in decoding",
-        f"the vocabulary was {'' if found['screened'] else 'not '}screened in bfloat16",
         *(f"a fast path was not used: {reason}" for reason in found["gave_way"]),
         f"peak memory of both ways: {f'{peak / 1e9:.1f} GB' if peak else 'unknown'}",
     ]
@@ -54,9 +53,6 @@ def bench(
     as_json: AsJson = False,
     trust_code: TrustCode = False,
     adapter: Adapter = None,
-    no_screening: Annotated[
-        bool, typer.Option("--no-screening", help="Never screen the vocabulary in bfloat16.")
-    ] = False,
 ) -> None:
     """Time the audit's path beside the plain one, at the published shape with random weights."""
     from cl33.bench.subject import random_subject
@@ -74,6 +70,6 @@ def bench(
         settings(trust_code, adapter),
     )
     with nullcontext(given) if given else random_subject(device) as subject:
-        found = benchmark(subject, rounds, screening=not no_screening)
+        found = benchmark(subject, rounds)
     show(found, as_json, _lines(found))
     raise typer.Exit(0 if found["agrees"] else 1)

@@ -76,11 +76,6 @@ class AdaptedModel:
         embedding: Tensor = self._optional("embedding")
         return embedding
 
-    @property
-    def head_weight(self) -> Tensor:
-        weight: Tensor = self._optional("head_weight")
-        return weight
-
     def _optional(self, name: str) -> Any:
         if not hasattr(self.theirs, name):
             raise Unsupported(f"the adapter has no {name}")

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from cl33.cuts import NATIVE as NATIVE
 from cl33.cuts import Cut, cut_named
 from cl33.errors import AuditError, Unsupported
 from cl33.record import Edit, Record
@@ -45,14 +44,18 @@ class Edits:
             if self.rows < 2:
                 raise Unsupported("the slice has no other row to take Bs from")
             donor = self.emit([(row + self.rows // 2) % self.rows for row in rows])._asdict()
-            return _replacing(cut.streams, lambda key, _: donor[key])
+            # A generated text may be shorter or longer than the donor, which is cut or repeated.
+            length = donor["Bs"].shape[1]
+            return _replacing(
+                cut.streams, lambda key, own: donor[key][:, torch.arange(own.shape[1]) % length]
+            )
         return None
 
 
 def apply_function(cut: Cut, record: Record) -> Record:
     """Runs a user's function on a copy, so that it may write in place, and checks its result."""
     assert cut.function
-    edited = cut.function(Record(*(stream.clone() for stream in record)))
+    edited = cut.function(record.clone())
     is_record = isinstance(edited, tuple | list) and len(edited) == len(record)
     if not (is_record and all(isinstance(stream, Tensor) for stream in edited)):
         raise AuditError(f"{cut.label}: returned a {type(edited).__name__}, not a record")

@@ -7,7 +7,6 @@ product is made at once, so the result is always that of the model's own code.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from cl33.measure.screening import scan_affine
-from cl33.measure.tiles import AffineHead, Scan, affine_losses, scan_vocabulary
+from cl33.measure.tiles import AffineHead, Scan, columns, scan_vocabulary
 
 # Two sets of logits are compared in pieces of so many positions.
 COMPARED_POSITIONS = 128
@@ -48,24 +46,17 @@ class Logits:
     def vocab_size(self) -> int:
         return self.features.shape[1] if self.weight is None else len(self.weight)
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        if self.weight is None:
-            return features[..., vocabulary]
-        return AffineHead(self.weight, self.bias)(features, vocabulary)
+    @property
+    def head(self) -> Callable[..., Tensor]:
+        """Maps features, and optionally a slice of the vocabulary, to logits."""
+        return columns if self.weight is None else AffineHead(self.weight, self.bias)
 
     def scan(self, targets: Tensor, top: int = 0) -> Scan:
-        targets = targets.flatten()
-        if self.weight is None:
-            return scan_vocabulary(self.head, self.features, targets, self.vocab_size, top)
-        return scan_affine(AffineHead(self.weight, self.bias), self.features, targets, top)
+        return scan_vocabulary(self.head, self.features, targets.flatten(), self.vocab_size, top)
 
     def losses(self, targets: Tensor) -> Tensor:
         """Returns the cross-entropy of each target in float64 nats, in the shape of `targets`."""
-        if self.weight is None:
-            return self.scan(targets).losses.view_as(targets)
-        scan = partial(scan_affine, AffineHead(self.weight, self.bias))
-        losses = affine_losses(self.head, self.weight, self.features, targets.flatten(), scan)
-        return losses.view_as(targets)
+        return self.scan(targets).losses.view_as(targets)
 
     def gaps(self, other: "Logits", among: Tensor | None = None) -> Tensor:
         """Returns the largest change in any logit at each position, (rows × time,).
@@ -123,7 +114,7 @@ class _DeferredHead(TorchFunctionMode):
             return func(*args, **kwargs)
         if self.made is None and args and id(args[0]) in self.placeholders:
             name = getattr(func, "__name__", "")
-            if is_query(func):
+            if _is_query(func):
                 return func(*args, **kwargs)
             if name == "contiguous" or (name == "__getitem__" and _takes_all(args[1])):
                 return args[0]
@@ -167,7 +158,7 @@ class _DeferredHead(TorchFunctionMode):
         return Logits(x.flatten(0, -2).clone(), weight, None if bias is None else bias.clone())
 
 
-def is_query(func: Any) -> bool:
+def _is_query(func: Any) -> bool:
     """Whether a torch function asks about a tensor's form, and reads none of its values."""
     name = getattr(func, "__name__", "")
     return name in _QUERIES or (name == "__get__" and func.__self__.__name__ in _PROPERTIES)

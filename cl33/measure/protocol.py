@@ -13,7 +13,7 @@ from cl33.record import Edit, Record
 class OperatorModel(Protocol):
     """`forward` and `emit` are required. The rest may raise `Unsupported`.
 
-    A model of our own binding also lists `emitter_blocks`, the modules that end before its record.
+    Our own class also has `emitting_once` and `step`, which save repeated work.
     """
 
     vocab_size: int
@@ -34,10 +34,6 @@ class OperatorModel(Protocol):
 
     @property
     def embedding(self) -> Tensor: ...
-
-    @property
-    def head_weight(self) -> Tensor:
-        """The head's matrix, (vocabulary, features), if `head` is only that and a bias."""
 
 
 class Decoder(Protocol):
@@ -84,7 +80,7 @@ def recorded_pass(
     records = []
 
     def keep(record: Record) -> Record:
-        records.append(Record(*(stream.clone() for stream in record)))
+        records.append(record.clone())
         return edit(record) if edit else record
 
     return model_logits(model, ids, keep), records[-1]

@@ -1,33 +1,33 @@
-"""Next-token loss under any cuts. Every figure comes from the model's own `forward`."""
+"""Next-token loss, with and without cuts."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cl33.cuts import INNER_CUTS, NATIVE, cut_named
+from cl33.cuts import NATIVE, cut_named
 from cl33.errors import Unsupported
 from cl33.measure.assumptions import SAME_RESULT
 from cl33.measure.edits import Edits
-from cl33.measure.exponentials import SharedExponentials
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits, logits_of
 from cl33.measure.module_cuts import ModuleCuts
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
-from cl33.measure.replay import Replay
 from cl33.measure.structure import other_text, swap_gaps
-from cl33.record import Edit, Record
+from cl33.record import Record
 
-# The swap test is planned like a cut, because it shares the native pass and its batches.
+# The swap test is requested like a cut, because it reuses the native pass.
 SWAP = "swap"
 
 
 @dataclass(frozen=True)
 class Score:
-    nats: Sums  # The sum for each row.
-    counts: Sums
+    nats: Sums  # Each row's summed loss.
+    counts: Sums  # Each row's number of scored tokens.
 
     @property
     def tokens(self) -> int:
@@ -37,17 +37,15 @@ class Score:
     def perplexity(self) -> Figure:
         return Figure.pooled(self.nats, self.counts, "perplexity")
 
-    @property
-    def bits(self) -> Figure:
-        """Cross-entropy in bits a token."""
-        return Figure.pooled(self.nats / np.log(2), self.counts, "bits")
+    def bits_per_byte(self, text_bytes: NDArray[np.number]) -> Figure:
+        """`text_bytes` is the UTF-8 length of the text that each row scores."""
+        return Figure.pooled(self.nats / np.log(2), text_bytes.astype(np.float64), "bits")
 
 
 class Scorer:
     """Scores rows of `ids`, (N, T + 1): position t predicts id t + 1, so [a, b, c] scores b and c.
 
-    Shorter rows are padded on the right with any id, and masked by `lengths`, their number of ids.
-    `modules` is what the names in a cut of a module are relative to.
+    A cut such as zero:MODULE names a submodule of `modules`.
     """
 
     def __init__(
@@ -55,11 +53,9 @@ class Scorer:
         model: OperatorModel,
         ids: Tensor,
         device: torch.device,
-        lengths: Tensor | None = None,
         modules: nn.Module | None = None,
     ) -> None:
         self.model, self.ids, self.device = model, ids, device
-        self.counts = torch.full((len(ids),), ids.shape[1] - 1) if lengths is None else lengths - 1
         self.edits = Edits(lambda rows: model.emit(self._rows(rows)[:, :-1]), len(ids))
         self.module_cuts = ModuleCuts(
             nn.Module() if modules is None else modules,
@@ -73,35 +69,45 @@ class Scorer:
 
     @torch.no_grad()
     def nats(self, rows: list[int], cuts: list[str]) -> dict[str, Sums | Exception]:
-        """Returns each cut's summed loss for each row, or the error that stopped that cut alone.
+        """Returns each cut's summed loss for each row, or the error that stopped that cut.
 
-        For SWAP it returns each row's largest change in a logit, and the position of that.
+        For SWAP it returns each row's largest change in a logit, and the position of that change.
         """
         ids = self._rows(rows)
-        blocks = getattr(self.model, "emitter_blocks", ()) if len(cuts) > 1 else ()
-        batch = _Batch(self.model, ids[:, :-1].contiguous(), Replay(blocks))
-        scored = torch.arange(ids.shape[1] - 1) < self.counts[rows, None]
+        batch = _Batch(self.model, ids[:, :-1].contiguous())
         results: dict[str, Sums | Exception] = {}
-        with SharedExponentials():
-            # The cuts of the record come first, because the others need the record that they saw.
-            for cut in sorted(cuts, key=lambda cut: cut == SWAP or cut in INNER_CUTS):
+        with getattr(self.model, "emitting_once", nullcontext)(batch.text):
+            # Edits of the record go first, because the other cuts reuse the record that they saw.
+            for cut in sorted(cuts, key=lambda cut: cut == SWAP or cut_named(cut).edit == "inner"):
                 try:
                     if cut == SWAP:
                         results[cut] = self._swap(batch, rows)
                         continue
-                    losses = self._logits(batch, cut, rows).losses(ids[:, 1:])
-                    results[cut] = torch.where(scored, losses.cpu(), 0).sum(1).numpy()
+                    logits = self._logits(batch, cut, rows)
+                    if cut_named(cut).edit == "inner":
+                        batch.require_effect(cut, logits)
+                    results[cut] = logits.losses(ids[:, 1:]).sum(1).cpu().numpy()
                 except torch.OutOfMemoryError:
                     raise
-                except Exception as error:  # It is raised again to whoever asks for this cut.
+                except Exception as error:  # It is raised later, to whoever asks for this cut.
                     results[cut] = error
         return results
 
+    def logits(self, cut: str, text: Tensor) -> Logits:
+        """Runs any text, (1, time), under a cut. Means and donor rows come from `ids`."""
+        return self._logits(_Batch(self.model, text), cut, [0])
+
     def _logits(self, batch: "_Batch", name: str, rows: list[int]) -> Logits:
-        if not (cut := cut_named(name)).module:
-            return batch.logits(name, self.edits.of(name, rows))
-        with self.module_cuts.applied(cut):
-            return model_logits(self.model, batch.text)
+        if name == NATIVE:
+            return batch.native
+        if (cut := cut_named(name)).module:
+            # The module may be part of the emitter, so this pass must not share the emitter's run.
+            with self.module_cuts.applied(cut):
+                return model_logits(self.model, batch.text.clone())
+        if edit := self.edits.of(name, rows):
+            logits, batch.record = recorded_pass(self.model, batch.text, edit)
+            return logits
+        return batch.inner_cut(name)
 
     def _swap(self, batch: "_Batch", rows: list[int]) -> Sums:
         other = other_text(self.ids[:, :-1], rows, self.model.vocab_size).to(self.device)
@@ -110,37 +116,30 @@ class Scorer:
 
 
 class _Batch:
-    """The passes over one batch. What several cuts need is computed once."""
+    """Caches what several cuts need of one batch."""
 
-    def __init__(self, model: OperatorModel, text: Tensor, replay: Replay) -> None:
-        self.model, self.text, self.replay = model, text, replay
+    def __init__(self, model: OperatorModel, text: Tensor) -> None:
+        self.model, self.text = model, text
 
     @cached_property
     def native(self) -> Logits:
-        with self.replay.active():
-            return model_logits(self.model, self.text)
+        return model_logits(self.model, self.text)
 
     @cached_property
     def record(self) -> Record:
-        with self.replay.active():
-            return self.model.emit(self.text)
+        return self.model.emit(self.text)
 
-    def logits(self, cut: str, edit: Edit | None) -> Logits:
-        if cut == NATIVE:
-            return self.native
-        if edit:
-            with self.replay.active():
-                logits, self.record = recorded_pass(self.model, self.text, edit)
-            return logits
-        # `forward` takes no inner cut, so the readout must run alone, and must match it uncut.
+    def inner_cut(self, cut: str) -> Logits:
+        """`forward` takes no inner cut, so the readout runs alone. Uncut, the two must agree."""
         if (gap := self._readout_gap) > SAME_RESULT:
             raise Unsupported(
                 f"{cut} needs the readout alone, whose logits differ from forward's by {gap:.2g}"
             )
-        logits = self._read(cut)
+        return self._read(cut)
+
+    def require_effect(self, cut: str, logits: Logits) -> None:
         if torch.equal(logits.features, self._uncut.features):
             raise Unsupported(f"{cut} changes nothing in this model, which may not implement it")
-        return logits
 
     @cached_property
     def _uncut(self) -> Logits:
@@ -152,5 +151,5 @@ class _Batch:
 
     def _read(self, cut: str | None) -> Logits:
         model = self.model
-        features = model.read(Record(*(stream.clone() for stream in self.record)), cut)
+        features = model.read(self.record.clone(), cut)
         return logits_of(lambda: model.head(features), self.text.numel(), model.vocab_size)

@@ -38,7 +38,7 @@ def swap_gaps(
     """
 
     def swapped(record: Record) -> Logits:
-        return model_logits(model, other, lambda _: Record(*(one.clone() for one in record)))
+        return model_logits(model, other, lambda _: record.clone())
 
     gaps = native.gaps(swapped(record))
     if gaps.max() > REPEATABLE / 10:

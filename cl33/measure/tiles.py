@@ -1,8 +1,7 @@
 """Cross-entropy and the likeliest tokens, from a head that is run one vocabulary tile at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,8 +17,6 @@ GPU_TILE = (8192, 16384)
 WIDE_INPUTS, WIDE_TILE_TOKENS = 1024, 7168
 # Within this magnitude fp32 sums exponentials with no overflow, so no maximum need be taken off.
 SAFE_LOGIT = 60.0
-# How far a position's logits may lie from a shared position's for the expansion below to serve.
-SHARED_RADIUS = 1e-3
 
 
 class Scan(NamedTuple):
@@ -29,13 +26,6 @@ class Scan(NamedTuple):
     target_logits: Tensor  # (n,)
     top_logits: Tensor  # (n, top), falling
     top_tokens: Tensor  # (n, top)
-
-    @classmethod
-    def joined(cls, parts: Iterable["Scan"]) -> "Scan":
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
-
-    def at(self, positions: Tensor) -> "Scan":
-        return Scan(*(field[positions] for field in self))
 
 
 @dataclass(frozen=True)
@@ -63,7 +53,8 @@ def scan_vocabulary(
     tokens *= max(1, positions // max(1, len(features)))  # Few positions get wider tiles.
     tiles = [slice(low, min(low + tokens, vocab_size)) for low in range(0, vocab_size, tokens)]
     blocks = zip(features.split(positions), targets.split(positions), strict=True)
-    return Scan.joined(_scan_tiles(head, *block, tiles, top) for block in blocks)
+    parts = [_scan_tiles(head, *block, tiles, top) for block in blocks]
+    return Scan(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def _scan_tiles(
@@ -84,7 +75,7 @@ def _scan_tiles(
             _merge_likeliest(top_logits, top_tokens, logits, tile.start)
         # The tile is now written over, and another head's may be a view of the caller's logits.
         logits = logits if isinstance(head, AffineHead) else logits.clone()
-        sums.append(log_sum_exp_(logits) if wary else logits.exp_().sum(1))
+        sums.append(_log_sum_exp_(logits) if wary else logits.exp_().sum(1))
     totals = torch.stack(sums).logsumexp(0) if wary else torch.stack(sums).double().sum(0).log()
     if not (wary or _is_safe(totals)):
         return _scan_tiles(head, features, targets, tiles, top, wary=True)
@@ -110,39 +101,10 @@ def _is_safe(logits: Tensor) -> bool:
     return bool((logits.abs() < SAFE_LOGIT).all())
 
 
-def log_sum_exp_(logits: Tensor) -> Tensor:
+def _log_sum_exp_(logits: Tensor) -> Tensor:
     """Takes (n, tokens) of any size, which it writes over, and returns (n,) in float64."""
     peak = logits.amax(1, keepdim=True)
     # The logits are clamped, because exponentials that underflow are slow on a CPU and add nothing.
     sums = logits.sub_(peak).clamp_(min=-SAFE_LOGIT).exp_().sum(1).double().log() + peak[:, 0]
     # A tile may hold nothing but padding logits of −∞. A NaN or +∞ has made its sum NaN already.
     return torch.where(peak[:, 0].isneginf(), -torch.inf, sums)
-
-
-def affine_losses(
-    head: Head,
-    weight: Tensor,
-    features: Tensor,
-    targets: Tensor,
-    scan: Callable[[Tensor, Tensor], Scan] | None = None,
-) -> Tensor:
-    """Returns `scan_vocabulary`'s losses for a head that is `weight` and a bias, with less work.
-
-    With Bs at zero, most positions may have the same features up to rounding. Where they lie δ from
-    the last position's and no logit can move by more than r = |δ| max|w|, the first-order expansion
-    of log-sum-exp is wrong by at most r²/2. Positions with r > SHARED_RADIUS get the whole head,
-    through `scan` if that is given.
-    """
-    scan = scan or partial(scan_vocabulary, head, vocab_size=len(weight))
-    offsets = features - features[-1]
-    distances = offsets.norm(dim=1)
-    if not distances.median() < SHARED_RADIUS * features[-1].norm():
-        return scan(features, targets).losses
-    logits = head(features[-1:], slice(None))[0].double()
-    slope = logits.softmax(0).to(weight.dtype) @ weight
-    losses = logits.logsumexp(0) - logits[targets] + (offsets * (slope - weight[targets])).sum(1)
-    shared = distances * weight.norm(dim=1).max() <= SHARED_RADIUS
-    rest = ~(shared & losses.isfinite())
-    if rest.any():
-        losses[rest] = scan(features[rest], targets[rest]).losses
-    return losses

@@ -1,5 +1,7 @@
 """The operator-only language model: a transformer emits a record, and a readout sees only that."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -227,6 +229,7 @@ class OperatorLM(nn.Module):
         self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
         if not config.tied:
             self.untied = nn.Parameter(0.02 * torch.randn(config.vocab_size, config.features))
+        self._shared: tuple[Tensor, Record] | None = None
 
     @property
     def embedding(self) -> Tensor:
@@ -235,10 +238,6 @@ class OperatorLM(nn.Module):
     @property
     def head_weight(self) -> Tensor:
         return self.embedding if self.config.tied else self.untied
-
-    @property
-    def emitter_blocks(self) -> list[nn.Module]:
-        return [self.emitter]
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         record = self.emit(ids)
@@ -256,8 +255,19 @@ class OperatorLM(nn.Module):
         return self.head(self.readout.step(edit(record) if edit else record, memory)), memory
 
     def emit(self, ids: Tensor) -> Record:
+        if self._shared and self._shared[0] is ids:
+            return self._shared[1].clone()
         record: Record = self.emitter(ids)
         return record
+
+    @contextmanager
+    def emitting_once(self, ids: Tensor) -> Iterator[None]:
+        """Inside it, all passes over this same tensor share one run of the emitter."""
+        self._shared = ids, self.emitter(ids)
+        try:
+            yield
+        finally:
+            self._shared = None
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
         features: Tensor = self.readout(record, cut)

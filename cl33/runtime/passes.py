@@ -19,7 +19,6 @@ from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import device_name, precision, use_true_fp32
 from cl33.measure.figure import Sums
-from cl33.measure.screening import Screen
 from cl33.runtime.memo import Memo
 from cl33.runtime.sums import RowSums
 from cl33.runtime.weights import Weights
@@ -40,7 +39,6 @@ class Passes:
         self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
         self.notes: dict[str, None] = {}
         self.cut_hashes: dict[tuple[Slice, str], str] = {}  # Of each user's cut, on a slice.
-        self._screen = Screen(weights.settings.screening and weights.device.type == "cpu")
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
     def one_row_at_a_time(self, rows: Slice) -> "Passes":
@@ -67,8 +65,6 @@ class Passes:
             what = f"{weights.name} on {rows.name}, {public_name(work)}"
             self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
             self.notes[f"{what}: {sums.reused} of {sums.rows} rows come from --resume"] = None
-            if self._screen.is_on:
-                self.notes["resumed rows of a wide head may have been screened in bfloat16"] = None
         return sums
 
     def _resume_key(self, rows: Slice, work: str) -> dict[str, str]:
@@ -80,7 +76,6 @@ class Passes:
         key |= {"cut": self.cut_hashes.get((rows, work.removeprefix(DECODING)), "")}
         key |= {"cl33": _own_code_sha256(), "torch": torch.__version__}
         key |= {"transformers": metadata.version("transformers")}
-        key |= {"screening": str(self._screen.is_on)}
         onednn = device.type == "cpu" and fastest_products().uses_onednn
         return key | {"device": f"{device} {device_name(device)}", "onednn": str(onednn)}
 
@@ -100,7 +95,7 @@ class Passes:
         if length not in self._batch_sizes:
             self._batch_sizes[length] = self.weights.batch_rows(length)
         use_true_fp32()
-        with torch.no_grad(), self._products as products, self._screen.active():
+        with torch.no_grad(), self._products as products:
             try:
                 return work(self._batch_sizes[length])
             except torch.OutOfMemoryError as error:
@@ -108,7 +103,6 @@ class Passes:
                     cause = "one row does not fit in memory"
                     raise AuditError(f"{self.weights.device}: {cause}") from error
             finally:
-                self.notes.update(dict.fromkeys(self._screen.notes))
                 if products.fallback_reason:
                     self.notes[products.fallback_reason] = None
         self._batch_sizes[length] = min(self._batch_sizes[length], len(rows.ids) + 1) // 2

@@ -240,8 +240,7 @@ class Subject:
 
     def bits_per_byte(self) -> Figure:
         """Divides the loss by the UTF-8 bytes of the scored text, if the tokenizer is known."""
-        nats, sizes = self.score().nats, scored_bytes(self.passes, self.slice)
-        return Figure.pooled(nats / np.log(2), sizes.astype(np.float64), "bits")
+        return self.score().bits_per_byte(scored_bytes(self.passes, self.slice))
 
     def unseen_by_probe(self) -> NDArray[np.bool_]:
         """Marks the positions, (rows, time), whose token the probe was never trained on."""

@@ -8,7 +8,7 @@ from cl33.bench import plain, subject, timing
 from cl33.bench.arithmetic import count_operations
 from cl33.measure import backend
 from cl33.models.config import ProbeConfig
-from tests.support import CHAT, TINY, cl33, screening_small_heads
+from tests.support import CHAT, TINY, cl33
 
 
 @pytest.fixture(autouse=True)
@@ -33,17 +33,10 @@ def test_it_times_both_ways_of_each_job_in_each_round():
     fair = [a / b for a, b in zip(seconds["plain, same back end"], seconds["ours"], strict=True)]
     assert found["grid_speedup_same_backend"] == pytest.approx(sum(fair) / 2)
     assert found["operations"]["grid"] > found["operations"]["heldout"] > 0
-
-
-def test_the_roof_is_held_against_our_way_with_no_screening():
-    with screening_small_heads():
-        on, off = (
-            cl33("bench", "--rounds", 1, "--json", *flag).json for flag in ([], ["--no-screening"])
-        )
-    assert on["screened"] and on["agrees"] and not off["screened"]
-    seconds = sum(on["seconds"][job]["ours, no screening"][0] for job in ("grid", "heldout"))
-    rate = sum(off["operations"].values()) / seconds
-    assert on["roof_fraction"] == pytest.approx(rate / max(on["product_rates"].values()))
+    rate = sum(found["operations"].values()) / sum(
+        sum(found["seconds"][job]["ours"]) / 2 for job in ("grid", "heldout")
+    )
+    assert found["roof_fraction"] == pytest.approx(rate / max(found["product_rates"].values()))
 
 
 def test_a_foreign_model_goes_through_the_binder(release):

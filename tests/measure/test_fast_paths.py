@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 from cl33.api import open_bundle
 from cl33.measure import backend
-from cl33.measure.exponentials import KEPT, SharedExponentials
 from cl33.models.probe import Probe
 
 
@@ -28,17 +27,3 @@ def test_a_tiled_head_that_differs_is_never_used(tiny, monkeypatch):
     monkeypatch.setattr(Probe, "head", wrong_in_tiles)
     subject = open_bundle(tiny).subject(slice="heldout")
     assert subject.decode().ce_bits == pytest.approx(truth.ce_bits, abs=1e-6)
-
-
-def test_shared_exponentials_are_exact_and_survive_writes_in_place():
-    given = torch.randn(KEPT + 2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
-    truth = [torch.linalg.matrix_exp(one) for one in given]
-    with SharedExponentials() as shared:
-        matrices = given[0].clone()
-        torch.linalg.matrix_exp(matrices).zero_()
-        assert matrices.matrix_exp().equal(truth[0]) and len(shared.known) == 1
-        assert torch.matrix_exp(matrices.copy_(given[1])).equal(truth[1])
-        assert all(
-            torch.matrix_exp(one).equal(exact) for one, exact in zip(given, truth, strict=True)
-        )
-    assert len(shared.known) == KEPT

@@ -27,7 +27,7 @@ def test_the_contract(model):
     logits, record = model.forward(IDS), model.emit(IDS)
     assert logits.shape == (3, 19, model.vocab_size)
     assert all(stream.shape[:2] == IDS.shape for stream in record)
-    assert len(model.embedding) == len(model.head_weight) == model.vocab_size
+    assert len(model.embedding) == model.vocab_size
     features = model.read(record)
     torch.testing.assert_close(model.head(features), logits)
     torch.testing.assert_close(model.head(features, slice(5, 11)), logits[..., 5:11])

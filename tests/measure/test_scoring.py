@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from cl33.errors import Unsupported
 from cl33.measure import backend, tiles
 from cl33.measure.devices import precision, use_true_fp32
-from cl33.measure.scoring import Score, Scorer
+from cl33.measure.scoring import SWAP, Score, Scorer
 from tests.support import markov_rows, tiny_model
 
 CPU = torch.device("cpu")
@@ -57,12 +57,14 @@ def test_every_cut_agrees_with_full_logits(model, batch, length):
         assert ours == pytest.approx(plain_nats(logits, ids).numpy(), abs=1e-5 * length), cut
 
 
-def test_padding_is_masked_by_length_not_by_id(model):
-    short, long = torch.tensor([[3, 0, 0, 7, 0]]), torch.tensor([[5, 0, 2, 9, 0, 1, 4, 0, 8]])
-    padded = torch.cat([F.pad(short, (0, 4)), long])
-    together = Scorer(model, padded, CPU, torch.tensor([5, 9])).nats([0, 1], ["native"])["native"]
-    singly = [plain_nats(model(row[:, :-1]), row).item() for row in (short, long)]
-    assert together == pytest.approx(singly, abs=1e-4)
+def test_cuts_share_one_run_of_our_emitter_but_the_swap_test_and_a_modules_cut_do_not(model):
+    cuts, runs = ["native", "ops_off", "Bq_off", "scan_pinned", "zero:emitter.streams"], []
+    scorer = Scorer(model, torch.from_numpy(markov_rows(2, 17, 0)), CPU, model)
+    alone = {cut: scorer.nats([0, 1], [cut])[cut] for cut in [*cuts, "record_off"]}
+    with model.emitter.register_forward_hook(lambda *_: runs.append(1)):
+        together = scorer.nats([0, 1], [*cuts, SWAP])
+    assert len(runs) == 3 and all((together[cut] == alone[cut]).all() for cut in cuts)
+    assert together["zero:emitter.streams"] == pytest.approx(alone["record_off"])
 
 
 def test_a_readout_that_differs_from_forward_is_not_used():
@@ -128,21 +130,6 @@ def test_padding_logits_of_minus_infinity_are_sound_unless_one_is_the_target():
     losses = tiles.scan_vocabulary(tiles.columns, logits, targets, 41).losses
     torch.testing.assert_close(losses, truth, atol=1e-5, rtol=0)
     assert losses.isinf().sum() == 2
-
-
-def test_positions_with_nearly_the_same_features_share_one_head():
-    random = torch.Generator().manual_seed(0)
-    weight, features = torch.randn(41, 8, generator=random), torch.randn(60, 8, generator=random)
-    features[3:] = features[-1] + 2e-5 * features[3:]
-    targets, sizes = torch.arange(60) % 41, []
-
-    def head(some, vocabulary):
-        sizes.append(len(some))
-        return some @ weight[vocabulary].T
-
-    truth = F.cross_entropy(features.double() @ weight.double().T, targets, reduction="none")
-    assert (tiles.affine_losses(head, weight, features, targets) - truth).abs().max() < 2e-6
-    assert max(sizes) == 3
 
 
 def test_the_other_back_end_gives_the_same_products(monkeypatch):

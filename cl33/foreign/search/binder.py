@@ -25,6 +25,7 @@ from cl33.foreign.search.switch import find_switch
 from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
 from cl33.foreign.witness.following import stored_slice
 from cl33.foreign.witness.truth import AGREEMENT, Truth, observe
+from cl33.measure.edits import ops_off
 from cl33.measure.protocol import Decoder, OperatorModel
 from cl33.record import Record
 
@@ -104,7 +105,7 @@ class FoundBinding:
                 continue
             gaps = [
                 truth.gap(self.bound.forward, [imitation.condition], device),
-                truth.gap(partial(self.bound.forward, edit=_ops_off), off, device),
+                truth.gap(partial(self.bound.forward, edit=ops_off), off, device),
             ]
             if max(gaps) > AGREEMENT:
                 raise AuditError(f"our passes differ from the script's by {max(gaps):.2g} nats")
@@ -214,7 +215,3 @@ class FoundBinding:
 
 def _describe(stages: Stages, stage: Stage) -> str:
     return f"{stage} ({stages.handed_over.get(stage, 'the last form that all uses share')})"
-
-
-def _ops_off(record: Record) -> Record:
-    return record._replace(Bs=torch.zeros_like(record.Bs))

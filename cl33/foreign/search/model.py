@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from cl33.algebra import DIM
 from cl33.errors import AuditError, Unsupported
@@ -83,16 +83,6 @@ class ForeignModel:
     @property
     def embedding(self) -> Tensor:
         return self.runner.embedding
-
-    @property
-    def head_weight(self) -> Tensor:
-        if self.readout.head is None:
-            raise Unsupported("the model's head is not one matrix and a bias")
-        return self.readout.head.weight
-
-    @property
-    def emitter_blocks(self) -> list[nn.Module]:
-        return self.readout.emitter_blocks
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         if edit is None:
@@ -172,7 +162,7 @@ class ForeignModel:
     @contextmanager
     def _emitter_skipped(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for block in self.emitter_blocks:
+            for block in self.readout.emitter_blocks:
                 stack.enter_context(patch.object(block, "forward", lambda x, *_, **__: x))
             yield
 
