@@ -1,132 +1,176 @@
-"""Reads documents from text files, from tables with one in each row, and from the Hub."""
+"""The one reader of corpora: text files, tables with a document in each row, and Hub datasets.
+
+Only the text column is read, and no type is inferred. `datasets` and pandas infer types, so with
+them one odd cell can change every document.
+"""
 
 import csv
 import json
 import re
-import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from cl33.bundle.damage import incompleteness
 from cl33.bundle.download import explain
-from cl33.bundle.files import copy_file, read_text, write_text
+from cl33.bundle.files import read_lines, read_text, too_large, uncompressed
 from cl33.bundle.folders import TABLE_SUFFIXES
 from cl33.bundle.peer import split_revision
 from cl33.errors import AuditError, first_line
 
 DEFAULT_COLUMN = "text"
-SPREADSHEETS = (".csv", ".tsv")
+MAX_TEXT_BYTES = 32 << 20
+# Escapes and other columns make a row longer than its text. A JSON array counts as one row.
+MAX_ROW_BYTES = 256 << 20
+
+# A cell's place in its file, such as "line 3", and its value.
+Cell = tuple[str, object]
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES
+    return uncompressed(path).suffix.lower() in TABLE_SUFFIXES
 
 
 def read_documents(path: Path, column: str | None = None, limit: int | None = None) -> list[str]:
     """A table holds one document in each row, and any other file is one document."""
-    if not is_table(path):
-        return [read_text(path, limit)]
-    if limit is not None and path.stat().st_size > limit:
-        raise AuditError(f"{path}: larger than the limit of {limit:,} bytes")
-    if cause := incompleteness(path):
-        raise AuditError(f"{path}: {cause}")
-    with _quiet_datasets() as datasets, tempfile.TemporaryDirectory() as scratch:
-        if not (copy := _clean_copy(path, Path(scratch))).stat().st_size:
-            return []
-        options = {"cache_dir": scratch, "keep_in_memory": True}
-        try:
-            table = _read_table(datasets.Dataset, copy, column, **options)
-        except Exception as error:  # It passes on the errors of pandas and pyarrow.
-            cause = _first_bad_line(path) or first_line(error.__cause__ or error)[:200]
-            raise AuditError(f"{path}: not a {path.suffix} table of text: {cause}") from error
-        return _texts(table, column, path)
+    texts = read_column(path, column, limit) if is_table(path) else [read_text(path, limit)]
+    return [text for text in texts if text.strip()]
 
 
-def _first_bad_line(path: Path) -> str:
-    lines = read_text(path).split("\n") if path.suffix.lower() in (".jsonl", ".ndjson") else []
-    for number, line in enumerate(lines, 1):
-        try:
-            json.loads(line.strip() or "{}")
-        except (ValueError, RecursionError):
-            return f"line {number:,} is not JSON: {line[:40]!r}"
-    return ""
-
-
-def _clean_copy(path: Path, folder: Path) -> Path:
-    """`datasets` takes a path for a pattern, and trips over a byte order mark or a blank line."""
-    copy = folder / f"table{path.suffix.lower()}"
-    if copy.suffix == ".parquet":
-        copy_file(path, copy)
-    elif copy.suffix in SPREADSHEETS:
-        write_text(copy, read_text(path).lstrip("\n"))
-    else:
-        write_text(copy, "".join(f"{one}\n" for one in read_text(path).split("\n") if one.strip()))
-    return copy
-
-
-def _read_table(dataset: Any, path: Path, column: str | None, **options: Any) -> Any:
-    if path.suffix == ".parquet":
-        return dataset.from_parquet(str(path), **options)
-    if path.suffix not in SPREADSHEETS:
-        return dataset.from_json(str(path), **options)
-    with path.open(encoding="utf-8") as file:
-        header = file.readline()
-    # Spreadsheets part their cells by whichever of these their country uses.
-    separator = max("\t,;" if path.suffix == ".tsv" else ",;\t", key=header.count)
-    name = _column_among(next(csv.reader([header], delimiter=separator)), column)
-    # A converter keeps a document that reads "NA" or "1920" as the text that it is.
-    options |= {"sep": separator, "converters": {name: str}, "na_filter": False, "index_col": False}
-    with warnings.catch_warnings():
-        # A row with an unquoted separator has too many cells, and pandas would drop the rest.
-        warnings.filterwarnings("error", "Length of header")
-        return dataset.from_csv(str(path), **options)
-
-
-def _column_among(names: list[str], column: str | None) -> str:
-    """A header may have other capitals or stray spaces, if that leaves no doubt."""
-    wanted = column or DEFAULT_COLUMN
-    alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
-    return alike[0] if len(alike) == 1 else wanted
+def read_column(path: Path, column: str | None = None, limit: int | None = None) -> list[str]:
+    """Returns every row's text, empty or not. Reading stops once they exceed `limit` bytes."""
+    readers = {".parquet": _parquet_cells, ".csv": _csv_cells, ".tsv": _csv_cells}
+    read = readers.get(uncompressed(path).suffix.lower(), _json_cells)
+    return _texts(read(path, column or DEFAULT_COLUMN), path, limit)
 
 
 def hub_documents(name: str, subset: str | None, split: str, column: str | None) -> list[str]:
     """`name` is ORG/NAME[@REVISION]. None of the dataset's own code runs."""
+    from datasets import load_dataset
+
     repository, revision = split_revision(name)
-    with _quiet_datasets() as datasets:
-        try:
-            table = datasets.load_dataset(repository, subset, split=split, revision=revision)
-        except Exception as error:  # It passes on the errors of the Hub client.
-            cause = f"no such file or folder, and cannot load it from the Hub: {explain(error)}"
-            raise AuditError(f"{name}: {cause}") from error
-        return _texts(table, column, name)
-
-
-def _texts(table: Any, column: str | None, origin: object) -> list[str]:
-    column = _column_among(table.column_names, column)
-    if column not in table.column_names:
-        names = ", ".join(map(repr, table.column_names[:12]))
-        cure = "name one with --text-column, or a recipe's text_column"
-        raise AuditError(f"{origin}: has no column {column!r}, only {names}; {cure}")
-    texts = table.data.column(column).to_pylist()
-    if wrong := [one for one in texts if not isinstance(one, str | None)]:
-        raise AuditError(f"{origin}: {column!r} holds {repr(wrong[0])[:40]}, which is not text")
-    return [re.sub(r"\r\n?", "\n", text) for text in texts if text]  # As in a text file.
-
-
-@contextmanager
-def _quiet_datasets() -> Iterator[Any]:
-    """It draws a progress bar for each file, and logs an error that we give in one line."""
-    import datasets
-
-    verbosity, had_bars = datasets.logging.get_verbosity(), datasets.is_progress_bar_enabled()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    datasets.disable_progress_bars()
     try:
-        yield datasets
-    finally:
-        datasets.logging.set_verbosity(verbosity)
-        if had_bars:
-            datasets.enable_progress_bars()
+        table = load_dataset(repository, subset, split=split, revision=revision)
+    except Exception as error:  # It passes on the errors of the Hub client.
+        cause = f"no such file or folder, and cannot load it from the Hub: {explain(error)}"
+        raise AuditError(f"{name}: {cause}") from error
+    column = _column_among(table.column_names, column or DEFAULT_COLUMN, name)
+    return _texts(_numbered(table.select_columns(column)[:][column]), name)
+
+
+def _texts(cells: Iterable[Cell], origin: object, limit: int | None = None) -> list[str]:
+    texts, size, absent = [], 0, 0
+    for place, text in cells:
+        if text is None:
+            absent += 1
+            continue
+        if not isinstance(text, str):
+            raise AuditError(f"{origin}: {place} holds {repr(text)[:40]}, which is not text")
+        try:
+            size += len(text.encode())
+        except UnicodeEncodeError as error:
+            raise AuditError(f"{origin}: {place} holds half of a surrogate pair") from error
+        if limit is not None and size > limit:
+            raise too_large(origin, limit)
+        texts.append(re.sub(r"\r\n?", "\n", text))  # Lines end as they do in a text file.
+    if absent:
+        print(f"{origin}: left out {absent:,} (rows with no text)", file=sys.stderr)
+    return texts
+
+
+def _numbered(values: Iterable[object]) -> Iterator[Cell]:
+    return ((f"row {number:,}", value) for number, value in enumerate(values, 1))
+
+
+def _matches(names: Iterable[str], column: str) -> list[str]:
+    """If no name is exactly the column's, other capitals and stray spaces are accepted."""
+    alike = [name for name in names if name.strip().casefold() == column.strip().casefold()]
+    return [name for name in alike if name == column] or alike
+
+
+def _column_among(names: list[str], column: str, origin: object) -> str:
+    if len(found := _matches(names, column)) > 1:
+        raise AuditError(f"{origin}: has {len(found)} columns named {column!r}; rename the others")
+    if not found:
+        shown = ", ".join(repr(name[:40]) for name in names[:12])
+        cure = "name one with --text-column, or a recipe's text_column"
+        raise AuditError(f"{origin}: has no column {column!r}, only {shown}; {cure}")
+    return found[0]
+
+
+def _csv_cells(path: Path, column: str) -> Iterator[Cell]:
+    lines = read_lines(path, MAX_ROW_BYTES)
+    start, header = next((one for one in enumerate(lines, 1) if one[1].strip()), (0, ""))
+    if not header:
+        return
+    # Spreadsheets separate their cells by whichever of these their locale uses.
+    separator = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=header.count)
+    is_padded = f"{separator} " in header
+    rows = csv.reader(
+        chain([header], lines), delimiter=separator, skipinitialspace=is_padded, strict=True
+    )
+    csv.field_size_limit(MAX_ROW_BYTES)
+    place = f"line {start:,}"
+    try:
+        names = next(rows)
+        index = names.index(_column_among(names, column, f"{path}: {place}, read as the header"))
+        place = f"line {start + rows.line_num:,}"
+        for row in rows:
+            if len(row) == len(names):
+                yield place, row[index]
+            elif any(map(str.strip, row)):
+                raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
+            place = f"line {start + rows.line_num:,}"
+    except csv.Error as error:
+        rule = f'quote a cell that holds {separator!r} or a line break, and write " as "", not \\"'
+        raise AuditError(f"{path}: {place}: {error}; {rule}") from error
+
+
+def _json_cells(path: Path, column: str) -> Iterator[Cell]:
+    names: dict[str, None] = {}
+    for place, row in _json_rows(path):
+        if not isinstance(row, dict):
+            raise AuditError(f"{path}: {place} is not a JSON object: {repr(row)[:40]}")
+        names |= dict.fromkeys(row)
+        has_text = _matches(row, column)
+        yield place, row[_column_among(has_text, column, f"{path}: {place}")] if has_text else None
+    if names and not _matches(names, column):
+        _column_among(list(names), column, path)
+
+
+def _json_rows(path: Path) -> Iterator[Cell]:
+    """Reads JSON Lines, or one array. A number stays as it is written, and NaN counts as null."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    lines = read_lines(path, MAX_ROW_BYTES)
+    for number, text in enumerate(lines, 1):
+        if is_array := text.lstrip().startswith("["):
+            lines.close()
+            number, text = 1, read_text(path, MAX_ROW_BYTES)
+        if not text.strip():
+            continue
+        try:
+            value: Any = decoder.decode(text.rstrip())
+        except (ValueError, RecursionError) as error:
+            offset = getattr(error, "lineno", 1) - 1
+            line = text.split("\n")[offset].strip()[:40]
+            cause = f"line {number + offset:,} is not JSON ({getattr(error, 'msg', 'too deep')})"
+            raise AuditError(f"{path}: {cause}: {line!r}; give one object on each line") from error
+        yield from _numbered(value) if is_array else [(f"line {number:,}", value)]
+
+
+def _parquet_cells(path: Path, column: str) -> Iterator[Cell]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with path.open("rb") as file:
+            table = parquet.ParquetFile(file)
+            name = _column_among(table.schema_arrow.names, column, path)
+            # Batches are small, because a few bytes on disk can expand to many long documents.
+            batches = (batch[0] for batch in table.iter_batches(16, columns=[name]))
+            texts = (batch.cast("large_string").to_pylist() for batch in batches)
+            yield from _numbered(chain.from_iterable(texts))
+    except (OSError, ArrowException) as error:
+        cause = incompleteness(path) or f"not a parquet table of text: {first_line(error)}"
+        raise AuditError(f"{path}: {cause}") from error

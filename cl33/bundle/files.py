@@ -1,13 +1,18 @@
-"""Reads the files that people type, and writes files either whole or not at all."""
+"""Reads text and TOML files, and writes any file atomically."""
 
+import bz2
+import gzip
 import io
+import lzma
 import os
 import re
 import shutil
 import tomllib
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +26,14 @@ MAX_TOML_BYTES = 1 << 20
 MAX_KEY_PARTS = 16
 # A file is written as ".<process id>.<its name>" first. This pattern matches the first part.
 SCRATCH_PREFIX = r"\.\d+\."
+
+# How a compressed file is opened for reading, by its suffix.
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: import_module("pyarrow").input_stream(path, "zstd"),
+}
 
 # A string or a comment. One that is never closed matches too, so that nothing is scanned twice.
 _STRING_OR_COMMENT = re.compile(
@@ -41,23 +54,46 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+def uncompressed(path: Path) -> Path:
+    """Drops a suffix such as .gz."""
+    return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+
+
+def too_large(origin: object, limit: int) -> AuditError:
+    return AuditError(f"{origin}: its text is larger than the limit of {limit:,} bytes")
+
+
 def read_text(path: Path, limit: int | None = None) -> str:
     """Reads UTF-8, with or without a byte order mark. Every line ending becomes a line feed."""
+    return "".join(_read(path, io.TextIOWrapper.read, limit))
+
+
+def read_lines(path: Path, limit: int) -> Generator[str]:
+    """Reads as `read_text` does, line by line. The limit is on each line."""
+    return _read(path, io.TextIOWrapper.readline, limit)
+
+
+def _read(path: Path, take: Callable[[Any, int], str], limit: int | None) -> Generator[str]:
+    opener = DECOMPRESSORS.get(path.suffix.lower(), lambda path: path.open("rb"))
+    line = 1
     try:
-        with path.open("rb") as file:  # A pipe has no size to ask for beforehand.
-            data = file.read(-1 if limit is None else limit + 1)
-        if limit is not None and len(data) > limit:
-            raise AuditError(f"{path}: larger than the limit of {limit:,} bytes")
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        cause = f"not UTF-8 text at line {line:,} (UTF-16 or a Windows code page, perhaps)"
+        # A bad byte becomes a surrogate. That fails to encode below, where its line is known.
+        with io.TextIOWrapper(opener(path), "utf-8-sig", "surrogateescape") as file:
+            while text := take(file, -1 if limit is None else limit + 1):
+                size = len(text.encode())
+                if limit is not None and size > limit:
+                    raise too_large(path, limit)
+                if line == 1 and text.startswith(LFS_POINTER.decode()):
+                    raise AuditError(f"{path}: {LFS_CAUSE}")
+                yield text
+                line += 1
+    except UnicodeEncodeError as error:
+        line += error.object.count("\n", 0, error.start)
+        guess = "UTF-16, a Windows code page or an archive, perhaps"
+        cause = f"not UTF-8 text at line {line:,} ({guess})"
         raise AuditError(f"{path}: {cause}; save it as UTF-8") from error
-    except OSError as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise AuditError(f"{path}: {first_line(error)}") from error
-    if text.startswith(LFS_POINTER.decode()):
-        raise AuditError(f"{path}: {LFS_CAUSE}")
-    return text
 
 
 def validate(schema: type[Schema], data: Any, origin: object) -> Schema:

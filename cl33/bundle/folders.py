@@ -6,9 +6,10 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from pathlib import Path, PurePath
 
-from cl33.bundle.files import SCRATCH_PREFIX
+from cl33.bundle.files import SCRATCH_PREFIX, uncompressed
 
 TEXT_FILES = "**/*.txt"
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -19,8 +20,6 @@ DOCUMENT_KINDS = (
     (".md", ".markdown", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"),
     (".json",),
 )
-# A file with such a name is about the corpus. It does not decide the kind.
-_ABOUT = re.compile(r"(?i)(readme|licen[cs]e|copying|notice)")
 NAMES_SHOWN = 3
 
 # What tools leave behind without being asked. It is never part of a bundle or of a corpus.
@@ -48,7 +47,7 @@ _REPORT = re.compile(
 
 
 def is_report(path: Path) -> bool:
-    """Whether an audit wrote this file. It is about a bundle, and no part of one."""
+    """Whether this file is an audit's report, which a manifest never lists."""
     # A model card may open with a pasted report, and code must be listed whatever it looks like.
     if path.stem.upper() == "README" or path.suffix == ".py" or not path.is_file():
         return False
@@ -112,9 +111,9 @@ def find_documents(folder: Path, pattern: str = TEXT_FILES) -> list[Path]:
         left_out[reason].append(name.as_posix())
     if takes_all_text:
         documents, others = _of_one_kind(documents)
-        kinds = " or ".join(sorted({path.suffix.lower() for path in documents})) or "a kind of text"
+        kinds = " or ".join(sorted(set(map(_suffix, documents)))) or "a kind of text"
         for path in others:
-            reason = "about the corpus" if _ABOUT.fullmatch(path.stem) else f"not {kinds}"
+            reason = "about the corpus" if _is_about(path) else f"not {kinds}"
             left_out[reason].append(path.relative_to(folder).as_posix())
     for reason, names in left_out.items():
         shown = ", ".join(map(repr, names[:NAMES_SHOWN])) + ", ..." * (len(names) > NAMES_SHOWN)
@@ -122,15 +121,22 @@ def find_documents(folder: Path, pattern: str = TEXT_FILES) -> list[Path]:
     return documents
 
 
+def _suffix(path: Path) -> str:
+    return uncompressed(path).suffix.lower()
+
+
+def _is_about(path: Path) -> bool:
+    """Whether the file describes the corpus, and so says nothing about its kind."""
+    return uncompressed(path).stem.lower() in ("readme", "licence", "license", "copying", "notice")
+
+
 def _of_one_kind(files: list[Path]) -> tuple[list[Path], list[Path]]:
-    """Parts a folder's files into its documents and the rest."""
-    content = [path for path in files if not _ABOUT.fullmatch(path.stem)]
-    suffixes = {path.suffix.lower() for path in content}
+    """Splits a folder's files into its documents and the rest."""
+    suffixes = {_suffix(path) for path in files if not _is_about(path)}
     kind = next((kind for kind in DOCUMENT_KINDS if suffixes.intersection(kind)), (".txt",))
-    # Among .txt files, a README.txt is a document like any other.
-    chosen = {
-        path for path in (files if ".txt" in kind else content) if path.suffix.lower() in kind
-    }
-    return [path for path in files if path in chosen], [
-        path for path in files if path not in chosen
-    ]
+
+    def is_document(path: Path) -> bool:
+        # Among .txt files, a README.txt is a document like any other.
+        return _suffix(path) in kind and (".txt" in kind or not _is_about(path))
+
+    return list(filter(is_document, files)), list(filterfalse(is_document, files))

@@ -6,11 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from cl33.bundle.documents import read_documents
+from cl33.bundle.documents import MAX_TEXT_BYTES, read_documents
 from cl33.bundle.files import replacing
 from cl33.bundle.folders import find_documents
 from cl33.bundle.slices import read_slice
-from cl33.bundle.text import MAX_TEXT_BYTES
 from cl33.bundle.tokenizer import encode, load_tokenizer, separator
 from cl33.errors import AuditError
 

@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from cl33.bundle.byte_counts import bytes_between
-from cl33.bundle.damage import incompleteness
+from cl33.bundle.documents import MAX_TEXT_BYTES, read_column, read_documents
 from cl33.bundle.download import hub_file
 from cl33.bundle.files import read_text
 from cl33.bundle.ledger import Dataset
 from cl33.bundle.slices import Slice
 from cl33.bundle.tokenising import Tokens, tokenise
-from cl33.bundle.tokenizer import encode, load_tokenizer, start_token
-from cl33.errors import AuditError, first_line
-
-MAX_TEXT_BYTES = 32 << 20
+from cl33.bundle.tokenizer import encode, load_tokenizer, separator, start_token
+from cl33.errors import AuditError
 
 
 def windows(name: str, ids: Sequence[int] | NDArray[np.int32], window: int) -> Slice:
@@ -60,14 +58,25 @@ def _scoring_slice(
     return replace(rows, text_bytes=bytes_between(text, tokens, edges, tokenizer))
 
 
-def text_slice(path: Path, window: int, tokenizer: Tokenizer | None = None) -> Slice:
-    text, tokenizer = read_text(path, MAX_TEXT_BYTES), tokenizer or load_tokenizer()
-    return _scoring_slice(str(path), text, tokenise(text, tokenizer), window, tokenizer)
+def text_slice(path: Path, window: int, tokenizer: Tokenizer, column: str | None = None) -> Slice:
+    """A table's documents are joined by the end token, which stands for no bytes of text."""
+    texts = read_documents(path, column, MAX_TEXT_BYTES) or [""]
+    end = separator(tokenizer)
+    ids, positions, offset = [], [], 0
+    for text in texts:
+        tokens = tokenise(text, tokenizer)
+        if offset and end is not None:
+            ids.append(np.array([end], np.int32))
+            positions.append(np.array([offset], np.int32))
+        ids.append(tokens.ids)
+        positions.append(offset + tokens.positions[:-1])
+        offset += len(text)
+    joined = Tokens(np.concatenate(ids), np.concatenate([*positions, [offset]], dtype=np.int32))
+    return _scoring_slice(str(path), "".join(texts), joined, window, tokenizer)
 
 
-def typed_slice(text: str, context: int, tokenizer: Tokenizer | None = None) -> Slice:
+def typed_slice(text: str, context: int, tokenizer: Tokenizer) -> Slice:
     """Makes one row for the probe to decode."""
-    tokenizer = tokenizer or load_tokenizer()
     ids = encode([text.encode(errors="replace").decode()], tokenizer)[0]
     if ids and (start := start_token(tokenizer)) is not None:
         ids.insert(0, start)
@@ -93,7 +102,8 @@ def wikitext_slice(
             path = hub_file(dataset.repository, dataset.file, **options)
         except AuditError as error:
             raise AuditError(f"{error}, or pass --wikitext FILE") from error
-    text = "\n\n".join(_parquet_rows(path) if path.suffix == ".parquet" else _raw_rows(path))
+    is_parquet = path.suffix == ".parquet"
+    text = "\n\n".join(read_column(path, limit=MAX_TEXT_BYTES) if is_parquet else _raw_rows(path))
     gpt2 = load_tokenizer()
     tokens = tokenise(text, gpt2)
     count, digest = len(tokens.ids), Slice(name, tokens.ids[None]).sha256
@@ -112,25 +122,3 @@ def _raw_rows(path: Path) -> list[str]:
     """Returns the rows as the Hub has them: a line keeps its newline, and a blank line is empty."""
     lines = read_text(path, MAX_TEXT_BYTES).removesuffix("\n").split("\n")
     return [f"{line}\n" if line.strip() else "" for line in lines]
-
-
-def _parquet_rows(path: Path) -> list[str]:
-    """Reads the open file, because `datasets` would take a path with brackets for a pattern."""
-    from pyarrow import ArrowException, parquet
-
-    too_large = AuditError(f"{path}: larger than the limit of {MAX_TEXT_BYTES:,} bytes")
-    rows: list[str] = []
-    size = 0
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise too_large
-        if cause := incompleteness(path):
-            raise AuditError(f"{path}: {cause}")
-        with path.open("rb") as file:
-            for batch in parquet.ParquetFile(file).iter_batches(1024, columns=["text"]):
-                if (size := size + batch.nbytes) > MAX_TEXT_BYTES:
-                    raise too_large
-                rows += batch["text"].cast("string").fill_null("").to_pylist()
-    except (OSError, KeyError, ArrowException) as error:
-        raise AuditError(f"{path}: not a parquet file of text rows: {first_line(error)}") from error
-    return rows

@@ -16,6 +16,7 @@ from cl33.cli.common import (
     BatchRows,
     Device,
     Resume,
+    TextColumn,
     TrustCode,
     file_or_hub_name,
     probe_beside,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 WINDOW = 1024
 SliceFile = Annotated[Path | None, typer.Option("--slice", help="An .npy of N x (T + 1) ids.")]
-TextFile = Annotated[Path | None, typer.Option(help="UTF-8 text, scored in whole windows.")]
+TextFile = Annotated[Path | None, typer.Option(help="Text, or a table of documents.")]
 WikiText = Annotated[Path | None, typer.Option(help="wiki.test.raw, in place of the download.")]
 
 
@@ -39,7 +40,11 @@ def _loose_slice(path: Path) -> Slice:
 
 
 def _rows_to_score(
-    subject: "Subject", slice_file: Path | None, text_file: Path | None, wikitext: Path | None
+    subject: "Subject",
+    slice_file: Path | None,
+    text_file: Path | None,
+    wikitext: Path | None,
+    text_column: str | None,
 ) -> Slice:
     """Reads the slice or cuts the text. With neither, it takes WikiText."""
     from cl33.bundle.text import text_slice, wikitext_slice
@@ -54,7 +59,7 @@ def _rows_to_score(
     window = min(WINDOW, subject.model.context)
     tokenizer = tokenizer_for(subject.passes, assume=True)
     if text_file:
-        return text_slice(text_file, window, tokenizer)
+        return text_slice(text_file, window, tokenizer, text_column)
     slices = published_ledger().slices.values()
     dataset = next(entry.wikitext for entry in slices if entry.wikitext)
     return wikitext_slice(dataset, wikitext, window, tokenizer)
@@ -95,6 +100,7 @@ def bottleneck(
     ckpt: Annotated[Path, typer.Option(help="Default: the reference.")] = paths.REFERENCE / "lm.pt",
     slice_file: SliceFile = None,
     text_file: TextFile = None,
+    text_column: TextColumn = None,
     wikitext: WikiText = None,
     grid: Annotated[bool, typer.Option("--grid", help="Also the three inner cuts.")] = False,
     device: Device = "cpu",
@@ -112,7 +118,7 @@ def bottleneck(
     chosen = settings(trust_code, adapter, batch_rows, resume)
     subject = Subject.open(File.loose(ckpt), None, device, chosen)
     subject.require_causal()
-    subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
+    subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext, text_column))
     subject.plan("ops_off", SWAP, *(INNER_CUTS if grid else ()))
     native, off = subject.score(), subject.score("ops_off").perplexity
     ratio, bypass = off / native.perplexity, subject.bypass()
@@ -139,6 +145,7 @@ def perplexity(
     model: Annotated[str, typer.Option(help="A name on the Hub, its folder, or a checkpoint.")],
     slice_file: SliceFile = None,
     text_file: TextFile = None,
+    text_column: TextColumn = None,
     wikitext: WikiText = None,
     device: Device = "cpu",
     as_json: AsJson = False,
@@ -153,7 +160,7 @@ def perplexity(
     source = file_or_hub_name(model)
     subject = Subject.open(source, None, device, settings(trust_code, adapter, batch_rows, resume))
     subject.require_causal()
-    subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext))
+    subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext, text_column))
     score = subject.score()
     try:
         bits_per_byte = subject.bits_per_byte()
@@ -196,12 +203,11 @@ def readout(
     subject = Subject.open(
         model, probe_file, device, settings(trust_code, adapter, batch_rows, resume)
     )
-    tokenizer = None if heldout else tokenizer_for(subject.passes, assume=True)
-    rows = (
-        _loose_slice(heldout)
-        if heldout
-        else typed_slice(text or "", subject.model.context, tokenizer)
-    )
+    if heldout:
+        tokenizer, rows = None, _loose_slice(heldout)
+    else:
+        tokenizer = tokenizer_for(subject.passes)
+        rows = typed_slice(text or "", subject.model.context, tokenizer)
     subject = subject.on(rows)
     decoding = subject.decode()
     per_source = {name: decoding.of_source(name).top1 for name in rows.source_names}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, RootModel, model_validator
 
 from cl33 import paths
-from cl33.bundle.files import Section, read_toml, validate
+from cl33.bundle.files import Section, read_toml, uncompressed, validate
 from cl33.bundle.folders import DOCUMENT_KINDS, TEXT_FILES
 from cl33.bundle.tokenizer import VOCABULARY
 from cl33.errors import AuditError
@@ -145,7 +145,7 @@ def _corpus_source(path: Path) -> dict[str, object] | None:
     """Returns the one source that a folder, a file of text or a Hub name stands for."""
     if path.is_dir():
         return {"name": "text", "folder": path.absolute()}
-    if any(path.suffix.lower() in kind for kind in DOCUMENT_KINDS):
+    if any(uncompressed(path).suffix.lower() in kind for kind in DOCUMENT_KINDS):
         return {"name": "text", "file": path.absolute()}
     is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", path.as_posix()) and path.suffix != ".toml"
     if is_name and not Path(path.parts[0]).exists():

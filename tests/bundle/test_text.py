@@ -92,6 +92,14 @@ def test_special_and_unspelt_ids_stand_for_no_bytes(tokenizer):
     assert is_gpt2(tokenizer) and not is_gpt2(tokenizer_of("gpt2"))
 
 
+def test_a_tables_documents_are_joined_by_the_end_token(tokenizer, tmp_path):
+    (tmp_path / "t.csv").write_text("id,body\n1,a café\n2,the work\n", "utf-8")
+    rows = text_slice(tmp_path / "t.csv", 2, tokenizer, "body")
+    spelt = [tokenizer.decode(row, False) for row in rows.ids.tolist()]
+    assert spelt == ["a café<|endoftext|>", "<|endoftext|>the work"]
+    assert rows.text_bytes.tolist() == [6, 8]
+
+
 def test_every_window_starts_with_the_start_token_and_scores_new_tokens(tmp_path):
     (tmp_path / "t.txt").write_text(PROSE, "utf-8")
     tokenizer = tokenizer_of("llama3")
