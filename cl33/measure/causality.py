@@ -1,19 +1,21 @@
 """The causality test: when a text is changed from some position on, nothing before it may move.
 
-That position is a *split*. The changed text keeps its length, because a shorter one would get other
-kernels and so other rounding.
+That position is called a split. The changed text keeps its length, because a shorter one would run
+on other kernels and so round differently.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cl33.errors import AuditError, UnmetAssumption
+from cl33.errors import AuditError, UnmetAssumption, first_line
 from cl33.measure.assumptions import REPEATABLE, require_assumptions
 from cl33.measure.figure import Figure
+from cl33.measure.float64 import in_float64
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import gap_figure, other_text
@@ -28,6 +30,10 @@ TOKEN_BUDGET = 32_768
 MIN_DRAWN_SPLITS, DRAWN_BATCHES = 6, 3
 # `require_causal` looks at one random row of this length.
 SAMPLE_LENGTH = 16
+# Splits are also put around this many of the slice's rarest tokens.
+RARE_TOKENS = 2
+# A larger change is a leak even if float64 does not show it, as the fp32 figures depend on it.
+MAX_ROUNDING = 0.1
 
 
 class Trial(NamedTuple):
@@ -67,24 +73,32 @@ def plan_trials(rows: int, length: int, batch: int, seed: int, exhaustive: bool)
     return trials + [_trial(*pair, length) for pair in zip(others, drawn, strict=True)]
 
 
+def token_trials(ids: Tensor, ends: Iterable[int | None], seed: int) -> list[Trial]:
+    """Splits just before and after an end of text, the lowest and highest id, and rare tokens.
+
+    Special tokens lie at either end of a vocabulary. Each token is tried where it comes earliest.
+    """
+    tokens, counts = np.unique(ids.numpy(), return_counts=True)
+    order = np.random.default_rng(seed).permutation(len(tokens))
+    rarest = tokens[order[counts[order].argsort(kind="stable")[:RARE_TOKENS]]]
+    trials, length = [], ids.shape[1]
+    for token in sorted({*ends, tokens[0], tokens[-1], *rarest}.intersection(tokens.tolist())):
+        # Nothing comes before position 0, so a token there is the last resort.
+        position, row = min((token == ids.T).nonzero().tolist(), key=lambda place: not place[0])
+        splits = [split for split in (position, position + 1) if 0 < split < length]
+        trials.append(_trial([row], splits, min(length, position + OPENING_LENGTH)))
+    return trials
+
+
 def _trial(rows: list[int], splits: list[int], length: int) -> Trial:
     """Deals the splits out to the rows. The last pass is filled up by starting again."""
     passes = -(-len(splits) // len(rows))
     return Trial(rows, length, np.resize(splits, (passes, len(rows))).tolist())
 
 
-def coverage(trials: list[Trial], rows: int, length: int) -> str:
-    pairs = {
-        pair
-        for trial in trials
-        for splits in trial.passes
-        for pair in zip(trial.rows, splits, strict=True)
-    }
-    tried_rows, tried = (len(set(column)) for column in zip(*pairs, strict=True))
-    if len(pairs) == rows * (length - 1):
-        return f"all {tried:,} splits of " + (f"all {rows:,} rows" if rows > 1 else "the one row")
-    splits = f"all {tried:,}" if tried == length - 1 else f"{tried:,} of {length - 1:,}"
-    return f"{splits} splits, spread over {tried_rows:,} row{'s' * (tried_rows > 1)}"
+def coverage(trials: list[Trial], length: int) -> str:
+    tried = len({split for trial in trials for splits in trial.passes for split in splits})
+    return "every split" if tried == length - 1 else f"{tried:,} splits"
 
 
 @torch.no_grad()
@@ -95,22 +109,66 @@ def future_leak(
     trials: list[Trial],
     done: Callable[[], object] = lambda: None,
 ) -> Figure:
-    """Returns the largest change in an earlier logit or coefficient. It calls `done` each pass."""
+    """Returns the largest change in earlier log-odds or coefficients. Calls `done` each pass."""
+
+    def texts(trial: Trial) -> tuple[Tensor, Tensor]:
+        other = other_text(ids, trial.rows, model.vocab_size)[:, : trial.length].to(device)
+        return ids[trial.rows, : trial.length].to(device, torch.int64), other
+
+    def rerun(trial: Trial, splits: list[int]) -> Tensor:
+        text, other = texts(trial)
+        return _gaps(model, recorded_pass(model, text), text, other, splits)
+
     found = []
     for trial in trials:
-        text = ids[trial.rows, : trial.length].to(device, torch.int64)
-        other = other_text(ids, trial.rows, model.vocab_size)[:, : trial.length].to(device)
+        text, other = texts(trial)
         before = recorded_pass(model, text)
         for splits in trial.passes:
-            gaps = _gaps(model, before, text, other, splits)
-            row = int(gaps.argmax())
-            found.append((float(gaps[row]), trial, splits, row))
+            found.append((_gaps(model, before, text, other, splits), trial, splits))
             done()
-    gap, trial, splits, row = max(found, key=lambda one: (np.isnan(one[0]), one[0]))
-    if gap > REPEATABLE:
-        gap = _confirmed(model, ids, device, trial, splits[row], row)
+
+    def size(result: tuple[Tensor, Trial, list[int]]) -> float:
+        return float(result[0].max().nan_to_num(torch.inf))
+
+    # Each pass over the limit is settled in turn, so that rounding cannot hide a smaller leak.
+    settled = []
+    for gaps, trial, splits in sorted(found, key=size, reverse=True):
+        settled.append((_without_rounding(gaps, partial(rerun, trial, splits)), trial, splits))
+        if size(settled[-1]) > REPEATABLE:
+            break
+    gaps, trial, splits = max(settled, key=size)
+    row = int(gaps.argmax())
+    if gaps[row] > REPEATABLE:
+        # Before accusing the model, rule out state, dropout and the other rows of the batch.
+        require_assumptions(partial(model_logits, model), *texts(trial), "the model")
+        alone = [split if place == row else trial.length for place, split in enumerate(splits)]
+        gaps = _without_rounding(rerun(trial, alone), partial(rerun, trial, alone))
+        if gaps[row] <= REPEATABLE:
+            raise UnmetAssumption(
+                "the model's earlier outputs move only when other rows of the batch change too, so"
+                " its causality can be judged only with one row in a batch (--batch-rows 1)"
+            )
     worst = f"the largest change is in row {trial.rows[row]}, before position {splits[row]}"
-    return gap_figure(gap, coverage(trials, *ids.shape), worst)
+    return gap_figure(float(gaps[row]), coverage(trials, ids.shape[1]), worst)
+
+
+def _without_rounding(gaps: Tensor, measure: Callable[[], Tensor]) -> Tensor:
+    """Calls `measure` again in float64, if the gaps that it gave in fp32 could be rounding.
+
+    An FFT or a mixture of experts rounds each position differently when any token changes.
+    """
+    if not REPEATABLE < gaps.max() <= MAX_ROUNDING:
+        return gaps
+    try:
+        with in_float64():
+            return measure()
+    except torch.OutOfMemoryError:
+        raise
+    except (AuditError, RuntimeError) as error:
+        raise AuditError(
+            f"later tokens move earlier outputs by {gaps.max():.2g}, which may be rounding, and the"
+            f" model does not run in float64 to settle it ({first_line(error)})"
+        ) from error
 
 
 def _gaps(
@@ -125,42 +183,31 @@ def _gaps(
     earlier = positions < positions.new_tensor(list(splits))[:, None]
     logits, record = recorded_pass(model, torch.where(earlier, text, other))
     moved = (torch.cat(record, -1) - torch.cat(before[1], -1)).abs().flatten(2).amax(2)
-    gaps = torch.maximum(logits.gaps(before[0], earlier).view_as(text), moved.where(earlier, 0))
-    return gaps.amax(1)
-
-
-def _confirmed(
-    model: OperatorModel, ids: Tensor, device: torch.device, trial: Trial, split: int, row: int
-) -> float:
-    """Repeats the worst split with its row alone changed, so that nothing else takes the blame."""
-    text = ids[trial.rows, : trial.length].to(device, torch.int64)
-    other = other_text(ids, trial.rows, model.vocab_size)[:, : trial.length].to(device)
-    require_assumptions(lambda some: model_logits(model, some), text, other, "the model")
-    splits = [split if place == row else trial.length for place in range(len(text))]
-    gap = float(_gaps(model, recorded_pass(model, text), text, other, splits)[row])
-    if gap <= REPEATABLE:
-        raise UnmetAssumption(
-            "the model's earlier outputs move only when other rows of the batch change too, so its"
-            " causality can be judged only with one row in a batch (--batch-rows 1)"
-        )
-    return gap
+    odds = logits.gaps(before[0], earlier, odds=True).view_as(text)
+    return torch.maximum(odds, moved.where(earlier, 0)).amax(1)
 
 
 @torch.no_grad()
 def require_causal(model: OperatorModel, device: torch.device, name: str) -> None:
-    """A quick look, for any model that is about to get a perplexity. It needs no slice."""
+    """A quick check on random ids, for any model that is about to get a perplexity."""
     length = max(2, min(SAMPLE_LENGTH, model.context))
     random = torch.Generator().manual_seed(0)
     text = torch.randint(model.vocab_size, (1, length), generator=random).to(device)
     other = (text + model.vocab_size // 2) % model.vocab_size
-    before = model.forward(text)
-    # A mixture of experts regroups its tokens, which rounds large logits differently.
-    limit = REPEATABLE * max(1.0, float(before.nan_to_num(0.0, 0.0, 0.0).abs().max()))
-    for split in sorted({1, length // 2, length - 1}):
-        after = model.forward(torch.cat([text[:, :split], other[:, split:]], 1))
-        if (gap := float((after - before)[:, :split].abs().nan_to_num(0.0).max())) > limit:
-            require_assumptions(lambda ids: model_logits(model, ids), text, other, name)
-            raise AuditError(
-                f"{name}: not a causal LM: later tokens move earlier logits by {gap:.2g}, as in a"
-                " masked LM, so it has no next-token perplexity"
-            )
+
+    def gaps() -> Tensor:
+        before, found = model_logits(model, text), []
+        for split in {1, length // 2, length - 1}:
+            earlier = torch.arange(length, device=device) < split
+            after = model_logits(model, torch.where(earlier, text, other))
+            found.append(after.gaps(before, earlier, odds=True).nan_to_num(0.0))
+        return torch.cat(found)
+
+    # Large logits round coarsely. This check is only for plain leaks, so its limit grows with them.
+    limit = REPEATABLE * max(1.0, float(model.forward(text).nan_to_num(0.0, 0.0, 0.0).abs().max()))
+    if (found := gaps()).max() > limit and (gap := _without_rounding(found, gaps).max()) > limit:
+        require_assumptions(partial(model_logits, model), text, other, name)
+        raise AuditError(
+            f"{name}: not a causal LM: later tokens move earlier logits by {gap:.2g}, as in a"
+            " masked LM, so it has no next-token perplexity"
+        )

@@ -58,10 +58,12 @@ class Logits:
         """Returns the cross-entropy of each target in float64 nats, in the shape of `targets`."""
         return self.scan(targets).losses.view_as(targets)
 
-    def gaps(self, other: "Logits", among: Tensor | None = None) -> Tensor:
+    def gaps(self, other: "Logits", among: Tensor | None = None, odds: bool = False) -> Tensor:
         """Returns the largest change in any logit at each position, (rows × time,).
 
-        Positions outside `among` count as 0. A padding logit of −∞ on both sides is no change.
+        With `odds` it is the largest change in the log-odds of any two tokens, which ignores a
+        shift of all logits, as the probabilities do. Positions outside `among` count as 0, and so
+        does a padding logit that is −∞ on both sides.
         """
         gaps = torch.zeros(len(self.features), device=self.features.device)
         due = torch.ones_like(gaps, dtype=torch.bool) if among is None else among.flatten()
@@ -69,8 +71,10 @@ class Logits:
             due = due & (self.features - other.features != 0).any(1)  # A NaN is not 0 either.
         for some in due.nonzero()[:, 0].split(COMPARED_POSITIONS) if due.any() else ():
             ours, theirs = self.head(self.features[some]), other.head(other.features[some])
-            padding = ours.isneginf() & theirs.isneginf()
-            gaps[some] = (ours - theirs).abs_().masked_fill_(padding, 0).amax(1).float()
+            change, padding = ours - theirs, ours.isneginf() & theirs.isneginf()
+            if odds:
+                change -= change.masked_fill(padding, torch.inf).amin(1, keepdim=True)
+            gaps[some] = change.abs_().masked_fill_(padding, 0).amax(1).float()
         return gaps
 
     def _has_head_of(self, other: "Logits") -> bool:
@@ -148,11 +152,7 @@ class _DeferredHead(TorchFunctionMode):
         fits = weight.ndim == 2 and len(weight) == self.vocab_size and x.ndim > 1
         fits = fits and x.shape[:-1].numel() == self.positions
         fits = fits and (bias is None or bias.shape == (self.vocab_size,))
-        if (
-            not fits
-            or x.dtype != weight.dtype
-            or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-        ):
+        if not fits or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             return None
         # These are copies, because the model may go on to change them in place.
         return Logits(x.flatten(0, -2).clone(), weight, None if bias is None else bias.clone())

@@ -1,5 +1,6 @@
 """Cross-entropy and the likeliest tokens, from a head that is run one vocabulary tile at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,7 +76,7 @@ def _scan_tiles(
             _merge_likeliest(top_logits, top_tokens, logits, tile.start)
         # The tile is now written over, and another head's may be a view of the caller's logits.
         logits = logits if isinstance(head, AffineHead) else logits.clone()
-        sums.append(_log_sum_exp_(logits) if wary else logits.exp_().sum(1))
+        sums.append(_log_sum_exp_(logits) if wary else _sum_exp_(logits))
     totals = torch.stack(sums).logsumexp(0) if wary else torch.stack(sums).double().sum(0).log()
     if not (wary or _is_safe(totals)):
         return _scan_tiles(head, features, targets, tiles, top, wary=True)
@@ -101,10 +102,15 @@ def _is_safe(logits: Tensor) -> bool:
     return bool((logits.abs() < SAFE_LOGIT).all())
 
 
+def _sum_exp_(logits: Tensor) -> Tensor:
+    """On some CPUs torch's exp takes twice as long as its exp2."""
+    return logits.mul_(math.log2(math.e)).exp2_().sum(1)
+
+
 def _log_sum_exp_(logits: Tensor) -> Tensor:
     """Takes (n, tokens) of any size, which it writes over, and returns (n,) in float64."""
     peak = logits.amax(1, keepdim=True)
     # The logits are clamped, because exponentials that underflow are slow on a CPU and add nothing.
-    sums = logits.sub_(peak).clamp_(min=-SAFE_LOGIT).exp_().sum(1).double().log() + peak[:, 0]
+    sums = _sum_exp_(logits.sub_(peak).clamp_(min=-SAFE_LOGIT)).double().log() + peak[:, 0]
     # A tile may hold nothing but padding logits of −∞. A NaN or +∞ has made its sum NaN already.
     return torch.where(peak[:, 0].isneginf(), -torch.inf, sums)

@@ -18,9 +18,9 @@ from cl33.bundle.probe_scores import stored_top1
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
 from cl33.bundle.text import typed_slice
-from cl33.bundle.tokenizer import spell_in_text
+from cl33.bundle.tokenizer import END_OF_TEXT, separator, spell_in_text
 from cl33.bundle.tree import File
-from cl33.cuts import NATIVE, OPS_OFF, cut_named, named
+from cl33.cuts import NATIVE, OPS_OFF, cut_named, named, public_name
 from cl33.errors import AuditError, IntegrityError, Unsupported
 from cl33.foreign.witness.replayed_probe import ReplayedProbe
 from cl33.measure import causality, structure
@@ -41,6 +41,8 @@ from cl33.runtime.weights import Weights
 
 T = TypeVar("T")
 MAX_ROW_LENGTH = 65_536
+# Two passes give the same loss if they agree to this relative tolerance, which is fp32's rounding.
+SAME_NATS = 1e-7
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,16 @@ class Subject:
     def score(self, cut: str | Edit = NATIVE) -> Score:
         """Measures next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
         with named(cut) as name:
+            # A user's cut may miss its target. A built-in one that has no effect is a finding.
+            made = cut_named(name)
+            if may_miss := bool(made.module or made.function):
+                self.plan(NATIVE)
             nats = self._scored(name)[:, 0]
+        if may_miss and np.allclose(nats, self.score().nats, rtol=SAME_NATS, atol=0):
+            raise AuditError(
+                f"{public_name(name)}: changes nothing in the loss of any row; the model may not"
+                " use what it cuts"
+            )
         return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0))
 
     def ratio(self, cut: str | Edit) -> Figure:
@@ -159,7 +170,7 @@ class Subject:
 
     def _score_pass(self, cuts: set[str]) -> None:
         passes, rows = self.passes, self.slice
-        scorer = Scorer(self.model, self.ids, self.device, modules=self.weights.modules)
+        scorer = Scorer(self.model, self.ids, self.device, self.weights.modules)
         sound = [cut for cut in sorted(cuts) if not passes.results.failed((rows, cut))]
         missing = {cut: passes.of(rows, cut).missing() for cut in sound}
 
@@ -268,6 +279,7 @@ class Subject:
         def measure(size: int) -> Figure:
             ids, exhaustive = self.ids[:, :-1], self.weights.settings.exhaustive
             trials = causality.plan_trials(len(ids), ids.shape[1], size, seed, exhaustive)
+            trials += causality.token_trials(ids, self._ends_of_text(), seed)
             total = sum(len(trial.passes) for trial in trials)
             with self.passes.progress(self.slice, "causality", total, "pass") as progress:
                 return causality.future_leak(self.model, ids, self.device, trials, progress.update)
@@ -277,6 +289,13 @@ class Subject:
         seed = crc32((source if isinstance(source, str) else source.sha256).encode())
         self.require_assumptions()
         return self._once("causality", lambda: self.passes.fitting(self.slice, measure))
+
+    def _ends_of_text(self) -> list[int | None]:
+        """GPT-2's end-of-text token, and any that the model or its own tokenizer names."""
+        ends = [END_OF_TEXT, getattr(self.model, "end_of_text", None)]
+        with suppress(AuditError):  # Causality can be tested without a tokenizer.
+            ends += [] if self.tokenizer is None else [separator(self.tokenizer)]
+        return ends
 
     def require_causal(self) -> None:
         """Refuses a model that plainly sees later tokens, such as a masked LM."""

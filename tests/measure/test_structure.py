@@ -18,6 +18,7 @@ RANDOM = torch.Generator().manual_seed(0)
 TABLE, HEAD = torch.randn(2, VOCABULARY, 15, generator=RANDOM)
 IDS = torch.randint(VOCABULARY, (6, 200), generator=RANDOM)
 SHORT = IDS[:, :9]
+FIRST = torch.arange(VOCABULARY) == 0  # A change to one logit, unlike one to all, is a real change.
 
 
 class Toy:
@@ -79,7 +80,7 @@ def test_a_path_that_closes_under_any_edit_does_not_pass():
 
 def test_state_is_not_mistaken_for_a_path_or_a_leak():
     calls = []
-    model = Toy(added=lambda ids, edit: calls.append(1) or 1e-3 * len(calls))
+    model = Toy(added=lambda ids, edit: calls.append(1) or 1e-3 * len(calls) * FIRST)
     for check in (swap, leak, lambda model: causality.require_causal(model, CPU, "toy")):
         with pytest.raises(UnmetAssumption, match="not repeatable"):
             check(model)
@@ -96,7 +97,7 @@ def test_the_published_slice_gets_the_splits_that_the_docs_name():
         splits = {split for trial in trials for some in trial.passes for split in some}
         assert all(max(map(max, trial.passes)) < trial.length for trial in trials)
         assert sum((1 + len(one.passes)) * one.length for one in trials) < 65 * 1024
-        assert causality.coverage(trials, 24, 1024) == "114 of 1,023 splits, spread over 4 rows"
+        assert causality.coverage(trials, 1024) == "114 splits"
         return splits
 
     edges = {edge + side for edge in range(64, 1024, 64) for side in (-1, 0, 1)}
@@ -108,7 +109,7 @@ def test_exhaustive_tries_every_split_at_full_length(rows, batch):
     trials = causality.plan_trials(rows, 300, batch, 0, True)
     splits = {split for trial in trials for some in trial.passes for split in some}
     assert splits == set(range(1, 300)) and {trial.length for trial in trials} == {300}
-    assert causality.coverage(trials, rows, 300).startswith("all 299 splits")
+    assert causality.coverage(trials, 300) == "every split"
     assert sorted(row for trial in trials for row in trial.rows) == list(range(rows))
 
 
@@ -126,7 +127,7 @@ def test_a_leak_at_a_named_split_is_found_and_located(position):
 
 def test_a_sound_model_has_no_leak_and_exhaustive_finds_any():
     sound = leak(Toy(), SHORT)
-    assert (sound, sound.unit, sound.covered) == (0, "logits", "all 8 splits of all 6 rows")
+    assert (sound, sound.unit, sound.covered) == (0, "logits", "every split")
     assert leak(Toy()) == 0 and leak(peeking_at(101), exhaustive=True) > 0.1
 
 
@@ -140,9 +141,64 @@ def test_a_leak_into_the_logits_alone_or_in_batches_alone_is_found():
         leak(Toy(added=lambda ids, _: 2e-4 * next_token(ids.flip(0))), SHORT)
 
 
+def convolved(ids, size=3000):
+    """A causal convolution by FFT, whose fp32 rounding depends on the whole row."""
+    time, signal = ids.shape[1], (size * TABLE[ids][..., :VOCABULARY]).float()
+    kernel = torch.fft.rfft(0.5 ** torch.arange(time)[:, None], 2 * time, 0)
+    return torch.fft.irfft(torch.fft.rfft(signal, 2 * time, 1) * kernel, 2 * time, 1)[:, :time]
+
+
+def test_rounding_is_no_leak_and_hides_no_smaller_one():
+    changed = torch.cat([SHORT[:, :5], IDS[:, 20:24]], 1)
+    assert (convolved(SHORT) - convolved(changed))[:, :5].abs().max() > 5e-4
+    assert leak(Toy(added=lambda ids, _: convolved(ids)), SHORT) < 1e-9
+    kept = torch.zeros(9, VOCABULARY)
+
+    def with_a_leak_through_a_buffer(ids, _):
+        kept[3].copy_(2e-4 * FIRST * (ids[0, 4] == SHORT[2, 4]))
+        return convolved(ids) + kept
+
+    found = leak(Toy(added=with_a_leak_through_a_buffer), SHORT, batch=1)
+    assert found == pytest.approx(2e-4, rel=1e-3)
+
+
+def test_a_shift_of_all_logits_is_no_leak_and_a_large_change_is_never_rounding():
+    assert leak(Toy(added=lambda ids, _: 1000 + 1e-2 * ids[:, -1:, None]), SHORT) < 1e-4
+
+    def only_in_fp32(ids, _):
+        return ids[:, -1:, None] * FIRST * (TABLE[ids].dtype == torch.float32)
+
+    assert leak(Toy(added=only_in_fp32), SHORT) > 1
+
+
+def test_a_doubt_that_float64_cannot_settle_is_no_verdict():
+    def added(ids, _):
+        if TABLE[ids].dtype == torch.float64:
+            raise RuntimeError("no such kernel")
+        return convolved(ids)
+
+    with pytest.raises(AuditError, match=r"may be rounding.*no such kernel"):
+        leak(Toy(added=added), SHORT)
+
+
+@pytest.mark.parametrize(("token", "count", "shift"), [(5, 1, -1), (5, 1, 0), (7, 60, -1)])
+def test_splits_lie_on_both_sides_of_a_rare_token_and_of_an_end_of_text(token, count, shift):
+    ids = IDS % 4 + 7 * (IDS > 8)
+    ids[ids == 7] = 0
+    ids[4, 101 : 101 + count] = token
+    ids[:2, :4] = torch.tensor([4, 4, 6, 6])
+
+    def seen(some):  # The position at `shift` from the token sees one step ahead.
+        peeks = F.pad(some == token, (0, 1))[:, -shift:][:, : some.shape[1]]
+        return torch.where(peeks, F.pad(some[:, 1:], (0, 1)), some)
+
+    found = causality.future_leak(Toy(seen), ids, CPU, causality.token_trials(ids, [7, None], 0))
+    assert found > 0.1 and "row 4" in found.worst
+
+
 def test_a_masked_model_is_refused_and_rounding_in_large_logits_is_not():
     def pooled(size, base=0):
-        return Toy(added=lambda ids, _: base + size * ids[:, -1:, None])
+        return Toy(added=lambda ids, _: base + size * ids[:, -1:, None] * FIRST)
 
     causality.require_causal(pooled(1e-4, 100), CPU, "toy")
     with pytest.raises(AuditError, match="toy: not a causal LM"):
@@ -243,7 +299,7 @@ def test_state_that_only_another_text_leaves_behind_is_not_called_a_path():
 @pytest.mark.parametrize("position", [0, 7, 14])
 def test_the_quick_look_tries_the_first_a_middle_and_the_last_split(position):
     def added(ids, _):
-        return (torch.arange(16) == position)[:, None] * ids.roll(-1, 1)[..., None]
+        return (torch.arange(16) == position)[:, None] * ids.roll(-1, 1)[..., None] * FIRST
 
     with pytest.raises(AuditError, match="not a causal LM"):
         causality.require_causal(Toy(added=added), CPU, "toy")
@@ -255,4 +311,4 @@ def test_drawn_splits_are_new_ones_and_two_ids_have_one_split():
         {s for one in some for p in one.passes for s in p} for some in (trials[:2], trials[2:])
     )
     assert drawn and not fixed & drawn
-    assert leak(Toy(), IDS[:1, :2]).covered == "all 1 splits of the one row"
+    assert leak(Toy(), IDS[:1, :2]).covered == "every split"

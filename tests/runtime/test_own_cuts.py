@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from cl33.api import AuditError, Bundle, Settings, cut, open_bundle
 from cl33.bundle.download import hub_file
+from cl33.measure.scoring import Scorer
 from cl33.models.lm import OperatorLM
+from cl33.record import Record
 from tests.support import ROOT, audit, cl33, ledger_of
 
 EXAMPLE = ROOT / "examples" / "distilgpt2"
@@ -60,6 +62,38 @@ def test_a_cut_that_is_none_gives_no_figure(subject, edit, cause):
         subject.ratio(edit)
 
 
+@pytest.mark.parametrize("edit", ["zero", "mean"])
+def test_a_modules_cut_replaces_every_tensor_that_it_returns(subject, edit):
+    mean = Record(*(one.mean((0, 1)) for one in subject.model.emit(subject.ids[:, :-1].long())))
+
+    def by_hand(record):
+        return [0 * own + (edit == "mean") * one for own, one in zip(record, mean, strict=True)]
+
+    assert subject.ratio(f"{edit}:emitter") == pytest.approx(subject.ratio(by_hand), rel=1e-5)
+
+
+def test_a_cut_of_what_the_model_never_uses_is_no_ratio_of_one(subject, monkeypatch):
+    read = OperatorLM.read
+    subject.model.spare = torch.nn.Identity()
+
+    def ignoring(lm, record, cut=None):
+        lm.spare(record.Bs)
+        return read(lm, record._replace(Bq=record.Bk), cut)
+
+    monkeypatch.setattr(OperatorLM, "read", ignoring)
+    for edit in ("zero:spare", "mean:spare", lambda record: record._replace(Bq=0 * record.Bq)):
+        with pytest.raises(AuditError, match="changes nothing in the loss"):
+            subject.ratio(edit)
+
+
+def test_an_output_that_cannot_be_replaced_whole_is_refused(subject):
+    subject.model.emitter.register_forward_hook(lambda *call: Record(*call[2][:2], object()))
+    with pytest.raises(AuditError, match="cannot cut the object"):
+        Scorer(subject.model, subject.ids, subject.device, subject.model).logits(
+            "zero:emitter", subject.batch([0])[:, :4]
+        )
+
+
 def test_a_built_in_name_is_not_taken():
     for name in ("ops_off", "Bs_times_2", "swap", zero_bs):
         with pytest.raises(AuditError):
@@ -70,7 +104,7 @@ def test_a_registered_cut_resumes_until_what_it_does_changes(tiny, tmp_path):
     def run(factor):
         cut("dose")(lambda record: record._replace(Bs=factor * record.Bs))
         subject = Bundle.open(tiny, None, Settings(resume=tmp_path)).subject(slice="frozen")
-        return subject.score("dose").perplexity, bool(subject.passes.resumed)
+        return subject.score("dose").perplexity, "dose" in str(subject.passes.resumed)
 
     first, again, other = run(0.5), run(0.5), run(0.1)
     assert again == (first[0], True) and not first[1] and not other[1] and other[0] > first[0]
