@@ -1,14 +1,17 @@
 """`cl33 doctor`: binds a bundle on a small sample, and writes down what it saw."""
 
 import json
-import re
-import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from cl33.bundle.files import write_text
+from cl33.bundle.outputs import check_outputs
+from cl33.bundle.privacy import without_folders
 from cl33.bundle.release import REFERENCE, differences_from_pins
 from cl33.cli.common import Adapter, Device, TrustCode, say, settings
 from cl33.cuts import INNER_CUTS
@@ -16,12 +19,12 @@ from cl33.errors import AuditError
 from cl33.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
-    from cl33.bundle.checkpoints import Checkpoint
     from cl33.runtime.checkup import Check
     from cl33.runtime.subject import Subject
 
-# Another user's home folder, such as the author's in a checkpoint's config.
-_HOME = re.compile(r"(?:[A-Za-z]:)?[/\\](?:home|Users)[/\\][^/\\\s\"']+")
+# A checkpoint's strings may be access tokens. A longer key is left out, and so is a longer value
+# where a message quotes it.
+MAX_KEY_LENGTH, MAX_QUOTED_LENGTH = 30, 7
 
 
 def doctor(
@@ -39,7 +42,8 @@ def doctor(
     from cl33.runtime.checkup import MODEL, PROBE, check_lines, check_up
 
     opened = Bundle.open(bundle, ledger, settings(trust_code, adapter))
-    _check_output(out, opened)
+    check_outputs([out], [opened.ledger_path, adapter])
+    folders = {opened.tree.folder: "…"}
     machine = {"device": device_name(available_device(device))}
     checkpoints, draft, binds = {}, "", True
     for name, entry in opened.ledger.checkpoints.items():
@@ -63,64 +67,51 @@ def doctor(
         "differences from our pins": differences_from_pins(opened.tree),
         "checkpoints": checkpoints,
     }
-    write_text(out, json.dumps(_without_folders(facts, opened), indent=1) + "\n")
+    write_text(out, json.dumps(without_folders(facts, folders), indent=1) + "\n")
     say(f"wrote {out}, which holds no weights; send it to us if something is not measured")
     path = out.with_name(f"{out.stem}-adapter.py")
     if draft and path.exists():
         say(f"kept {path}; delete it to get a fresh draft of an adapter")
     elif draft:
-        write_text(path, _without_folders(draft, opened))
+        write_text(path, without_folders(draft, folders))
         say(f"wrote {path}: settle its TODOs, then pass it as --adapter")
     raise typer.Exit(0 if binds else 1)
 
 
-def _check_output(out: Path, bundle: Bundle) -> None:
-    folder = bundle.tree.folder
-    inputs = [bundle.ledger_path]
-    inputs += [folder / name for name in (*bundle.tree.hashes, "SHA256SUMS")] if folder else []
-    if out.is_dir() or out.resolve() in {path.resolve() for path in inputs}:
-        raise AuditError(f"{out}: is a folder, or a file of the bundle; name another with --out")
-
-
 def _description(subject: "Subject", checks: list["Check"]) -> dict[str, Any]:
-    weights = subject.weights
-    seen: dict[str, Any] = {"checks": {what: str(problem or "ok") for what, problem in checks}}
-    for key, attribute in (("model", "checkpoint"), ("probe", "probe_checkpoint")):
-        try:
-            seen[key] = _contents(getattr(weights, attribute))
-        except AuditError:  # the checks give the cause
-            continue
-    problem = checks[0].problem
-    findings = getattr(problem or weights.binding, "findings", {})
-    module = {"module": repr(findings["module"]).splitlines()} if "module" in findings else {}
-    return seen | {"evidence": weights.evidence, "search": findings | module}
-
-
-def _contents(checkpoint: "Checkpoint") -> dict[str, Any]:
     from cl33.bundle.probe_scores import leaves
 
-    def shape(value: Any) -> str:
-        is_tensor = hasattr(value, "shape")
-        return f"{value.dtype} {tuple(value.shape)}" if is_tensor else repr(value)[:200]
+    weights, contents, strings = subject.weights, {}, set()
+    for key, attribute in (("model", "checkpoint"), ("probe", "probe_checkpoint")):
+        with suppress(AuditError):  # The checks give the cause.
+            checkpoint = getattr(weights, attribute)
+            contents[key] = {
+                "tensors": {name: _outline(one) for name, one in checkpoint.state.items()},
+                "other": _outline(checkpoint.metadata),
+            }
+            values = leaves([checkpoint.metadata, checkpoint.config])
+            strings |= {one for _, one in values if isinstance(one, str)}
+    private = sorted((one for one in strings if len(one) > MAX_QUOTED_LENGTH), key=len)
 
-    # A list may hold numbers that were learned, so only its last item is kept.
-    metadata = {".".join(path): shape(value) for path, value in leaves(checkpoint.metadata)}
-    return {
-        "tensors": {key: shape(one) for key, one in checkpoint.state.items()},
-        "other": metadata,
+    def redacted(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(redacted, value))
+        return reduce(lambda text, one: text.replace(one, "…"), reversed(private), str(value))
+
+    findings = getattr(checks[0].problem or weights.binding, "findings", {})
+    module = {"module": repr(findings["module"]).splitlines()} if "module" in findings else {}
+    return contents | {
+        "checks": {what: redacted(problem or "ok") for what, problem in checks},
+        "evidence": redacted(weights.evidence),
+        "search": {key: redacted(one) for key, one in (findings | module).items()},
     }
 
 
-def _without_folders(value: Any, bundle: Bundle) -> Any:
-    """Takes the names of local folders out of every string, since they can name the user."""
-    if isinstance(value, dict):
-        return dict(_without_folders(list(item), bundle) for item in value.items())
-    if isinstance(value, list):
-        return [_without_folders(item, bundle) for item in value]
-    if not isinstance(value, str):
-        return value
-    folders = [bundle.tree.folder, Path.cwd(), Path(tempfile.gettempdir()), Path.home()]
-    for folder in sorted(filter(None, folders), key=lambda path: -len(str(path))):
-        if folder.parent != folder:
-            value = re.sub(rf"{re.escape(str(folder))}(?![\w.-])", "…", value)
-    return _HOME.sub("~", value)
+def _outline(value: Any) -> Any:
+    """Keeps short keys, numbers and the shapes of tensors. Of all else it keeps only the type."""
+    if isinstance(value, Mapping):
+        keys = (key for key in value if str(key).isidentifier() and len(str(key)) <= MAX_KEY_LENGTH)
+        return {str(key): _outline(value[key]) for key in keys}
+    if hasattr(value, "shape"):
+        return f"{value.dtype} {tuple(value.shape)}"
+    return repr(value) if isinstance(value, int | float | None) else type(value).__name__

@@ -91,7 +91,6 @@ class FoundBinding:
 
     def _bind_as_the_script_does(self, device: torch.device) -> None:
         truth, problems = observe(self.code, self.file), []
-        self.findings["printed on the sample"] = truth.output[-2000:]
         for imitation in imitations(self.code, self.file, truth, device, self.findings):
             try:
                 if isinstance(imitation, AuditError):

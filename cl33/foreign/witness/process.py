@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 import cl33
+from cl33.bundle.privacy import without_folders
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, Unsupported, first_line
@@ -66,7 +67,7 @@ def run_script(
     except (OSError, AuditError) as error:
         raise Unsupported(f"{script} could not be started: {first_line(error)}") from error
     ending = f"{done.stderr}(exit status {done.returncode})" if done.returncode else ""
-    output = (done.stdout + ending).replace(f"{code.folder}{os.sep}", "")[-MAX_KEPT_CHARACTERS:]
+    output = without_folders(done.stdout + ending, {code.folder: "."})[-MAX_KEPT_CHARACTERS:]
     saved = code.folder / FIGURES_FILE
     figures, aligned = json.loads(saved.read_text("utf-8")) if saved.exists() else ({}, False)
     return Testimony(output, figures, aligned)
