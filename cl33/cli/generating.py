@@ -1,11 +1,16 @@
 """The command that shows a model's text, with and without its operators."""
 
+import runpy
+from functools import partial
 from itertools import groupby, islice, takewhile
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cl33 import paths
+from cl33.bundle.folders import beside
+from cl33.bundle.tree import File
 from cl33.cli.common import (
     Adapter,
     AsJson,
@@ -16,25 +21,42 @@ from cl33.cli.common import (
     settings,
     show,
 )
-from cl33.errors import AuditError
+from cl33.cuts import NATIVE, cut_named
+from cl33.errors import AuditError, first_line
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from cl33.record import Edit
+    from cl33.measure.generation import CutPass
+    from cl33.runtime.subject import Subject
 
 MAX_TOKENS = 100_000
 
 
-def _edit_of(cut: str) -> "Edit":
-    """Only a cut that changes each position on its own can be made while a text is written."""
-    from cl33.measure.edits import Edits
+def _register_cuts(path: Path) -> None:
+    try:
+        runpy.run_path(str(path))
+    except Exception as error:  # The user's own code may fail in any way.
+        raise AuditError(f"{path}: {first_line(error)}") from error
 
-    def refuse(_: object = None) -> NoReturn:
-        raise AuditError(f"--cut: give one that zeroes or scales, such as ops_off, not {cut}")
 
-    # The other cuts ask for the records of a slice, or are made inside the readout.
-    return Edits(emit=refuse, rows=2).of(cut, [0]) or refuse()
+def _cut_pass(subject: "Subject", name: str, text: list[int], path: Path | None) -> "CutPass":
+    """Means and donor rows come from the slice at `path`, or else from the native `text`."""
+    import numpy as np
+
+    from cl33.bundle.slices import Slice, read_slice
+    from cl33.measure.scoring import Scorer
+
+    cut, context = cut_named(name), subject.model.context
+    subject = subject.on(Slice("the native text", np.array([text[: context + 1]], np.int32)))
+    if cut.module or cut.function:
+        subject.score(name)  # It refuses a cut that has no effect.
+    if path and cut.edit in ("mean", "other"):
+        subject = subject.on(read_slice(File.loose(path).verified(), path.name))
+    elif cut.edit == "other":
+        raise AuditError(f"--cut {name}: takes Bs from another text; name one with --slice")
+    scorer = Scorer(subject.model, subject.ids, subject.device, subject.weights.modules)
+    return partial(scorer.logits, name)
 
 
 def _text_of(tokens: list[int], tokenizer: "Tokenizer") -> str:
@@ -57,6 +79,11 @@ def generate(
     cut: Annotated[
         str | None, typer.Option(help="Also write with this cut, such as ops_off.")
     ] = None,
+    cut_file: Annotated[Path | None, typer.Option(help="A file that registers your cut.")] = None,
+    slice_file: Annotated[
+        Path | None,
+        typer.Option("--slice", help="Rows for a cut's mean or donor. Default: those beside it."),
+    ] = None,
     tokens: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="The most new tokens.")] = 40,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int, typer.Option(min=0, help="Draw from the K likeliest; 0 for all.")] = 40,
@@ -72,10 +99,17 @@ def generate(
     from cl33.runtime.subject import Subject
     from cl33.runtime.vocabulary import tokenizer_for
 
-    edits = {"native": None} | ({} if cut is None else {cut: _edit_of(cut)})
+    if cut_file:
+        _register_cuts(cut_file)
+    if cut is not None:
+        cut_named(cut)
+    names = dict.fromkeys([NATIVE, cut or NATIVE])
     # Each text gets the same random numbers, so that only the cut makes them differ.
-    samplers = {name: generation.Sampler(temperature, top_k, seed) for name in edits}
+    samplers = {name: generation.Sampler(temperature, top_k, seed) for name in names}
     source = file_or_hub_name(str(paths.REFERENCE / "lm.pt") if ckpt is None else ckpt)
+    if not slice_file and isinstance(source, File):
+        found = beside(Path(ckpt or paths.REFERENCE / "lm.pt"), "*.npy")
+        slice_file = found[0] if len(found) == 1 else None
     subject = Subject.open(source, None, device, settings(trust_code, adapter))
     model, tokenizer = subject.model, tokenizer_for(subject.passes, assume=True)
     end = getattr(model, "end_of_text", None) if isinstance(source, str) else None
@@ -90,9 +124,11 @@ def generate(
     if max(ids) >= model.vocab_size:
         raise AuditError(f"{subject.weights.name}: has no token {max(ids)}, which the prompt needs")
 
-    written, texts = {}, {}
-    for name, edit in edits.items():
-        stream = generation.generate(model, ids, subject.device, samplers[name], edit)
+    written: dict[str, list[int]] = {}
+    texts = {}
+    for name in names:
+        run = _cut_pass(subject, name, ids + written[NATIVE], slice_file) if written else None
+        stream = generation.generate(model, ids, subject.device, samplers[name], run)
         written[name] = list(takewhile(lambda token: token != end, islice(stream, tokens)))
         # Some tokenizers drop the space before a text's first word, so the prompt is decoded too.
         texts[name] = _text_of(ids + written[name], tokenizer)[len(_text_of(ids, tokenizer)) :]

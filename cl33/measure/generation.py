@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from cl33.errors import AuditError
-from cl33.measure.protocol import OperatorModel, forward_edited
-from cl33.record import Edit
+from cl33.measure.logits import Logits
+from cl33.measure.protocol import OperatorModel, model_logits
+
+CutPass = Callable[[Tensor], Logits]  # A whole pass over ids, (1, time), under some cut.
 
 
 def greedy(logits: Tensor) -> int:
@@ -34,23 +36,23 @@ class Sampler:
 
 @torch.no_grad()
 def next_logits(
-    model: OperatorModel, tokens: list[int], device: torch.device, edit: Edit | None = None
+    model: OperatorModel, tokens: list[int], device: torch.device, cut: CutPass | None = None
 ) -> Iterator[Tensor]:
     """Yields the logits that follow `tokens`. The caller appends one token before asking again.
 
-    A model with a `step` method, such as ours, carries its state forward, so a token costs one
-    step. Any other model costs a whole pass a token. So does a text that has outgrown the context,
-    of which the model sees the end.
+    A model with a `step` method, such as ours, caches its state, so a token costs one position.
+    Other models, cut models and texts longer than the context cost a whole pass for each token.
     """
-    if step := getattr(model, "step", None):
+    if not cut and (step := getattr(model, "step", None)):
         memory, unseen = None, tokens
         while len(tokens) <= model.context:
-            logits, memory = step(torch.tensor([unseen], device=device), memory, edit)
+            logits, memory = step(torch.tensor([unseen], device=device), memory)
             yield logits[0]
             unseen = tokens[-1:]
     while True:
         ids = torch.tensor([tokens[-model.context :]], device=device)
-        yield forward_edited(model, ids, edit)[0, -1]
+        whole = cut(ids) if cut else model_logits(model, ids)
+        yield whole.head(whole.features[-1])
 
 
 def generate(
@@ -58,14 +60,11 @@ def generate(
     prompt: Sequence[int],
     device: torch.device,
     choose: Callable[[Tensor], int] = greedy,
-    edit: Edit | None = None,
+    cut: CutPass | None = None,
 ) -> Iterator[int]:
-    """Yields tokens after a prompt of at least one token, for as long as the caller asks.
-
-    `edit` changes the record at every position, and must treat each position on its own.
-    """
+    """Yields tokens after a prompt of at least one token, for as long as the caller asks."""
     tokens = list(prompt)
-    for logits in next_logits(model, tokens, device, edit):
+    for logits in next_logits(model, tokens, device, cut):
         if not logits.max().isfinite():  # A model may rule out some tokens with −∞.
             raise AuditError("the model's logits are not finite")
         tokens.append(choose(logits))

@@ -243,16 +243,10 @@ class OperatorLM(nn.Module):
         record = self.emit(ids)
         return self.head(self.read(edit(record) if edit else record))
 
-    def step(
-        self, ids: Tensor, memory: Memory | None = None, edit: Edit | None = None
-    ) -> tuple[Tensor, Memory]:
-        """Returns the logits (rows, vocabulary) after `ids`, and the memory for the next call.
-
-        Only the new ids are computed, so `edit` sees only their part of the record.
-        """
+    def step(self, ids: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
+        """Returns the logits (rows, vocabulary) after `ids`, and the memory for the next call."""
         memory = memory or Memory()
-        record = self.emitter(ids, memory.emitter)
-        return self.head(self.readout.step(edit(record) if edit else record, memory)), memory
+        return self.head(self.readout.step(self.emitter(ids, memory.emitter), memory)), memory
 
     def emit(self, ids: Tensor) -> Record:
         if self._shared and self._shared[0] is ids:

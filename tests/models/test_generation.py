@@ -1,11 +1,14 @@
+from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
 from cl33.api import AuditError
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.measure.generation import Sampler, generate, next_logits
+from cl33.measure.scoring import Scorer
 from cl33.models import designs
 from tests.support import TINY, cl33, markov_rows
 
@@ -18,20 +21,15 @@ def built(design="whole", config=TAMED):
     return designs.build(design, config).eval().requires_grad_(False)
 
 
-def halved(record):
-    return record._replace(Bs=record.Bs / 2)
-
-
-@pytest.mark.parametrize("edit", [None, halved])
 @pytest.mark.parametrize(
     ("design", "config"), [("whole", TINY), *((design, TAMED) for design in designs.BUILDERS)]
 )
-def test_each_step_gives_the_logits_of_the_whole_pass(design, config, edit):
+def test_each_step_gives_the_logits_of_the_whole_pass(design, config):
     """The text outgrows the context of 32, after which the model sees its end."""
     model, text = built(design, config), markov_rows(1, 36, 0)[0].tolist()
     tokens = text[:5]
-    for logits, token in zip(next_logits(model, tokens, CPU, edit), text[5:], strict=False):
-        whole = model(torch.tensor([tokens[-32:]]), edit)[0, -1]
+    for logits, token in zip(next_logits(model, tokens, CPU), text[5:], strict=False):
+        whole = model(torch.tensor([tokens[-32:]]))[0, -1]
         torch.testing.assert_close(logits, whole, rtol=0, atol=2e-5)
         tokens.append(token)
     assert tokens == text
@@ -79,8 +77,35 @@ def test_the_command_is_seeded_and_shows_the_cut_beside_the_native_text(writer, 
     assert len(writer("", "--json").json["ids"]["native"]) == 6
 
 
+def test_the_command_takes_every_kind_of_cut(writer, tmp_path):
+    rows, source = tmp_path / "rows.npy", tmp_path / "cuts.py"
+    np.save(rows, markov_rows(2, 4, 0))
+    source.write_text("from cl33.api import cut\ncut('blank')(lambda r: [0 * one for one in r])")
+
+    def written(cut):
+        options = ("--slice", rows, "--cut-file", source, "--temperature", 0, "--json")
+        return writer("Hi", "--cut", cut, *options).json["ids"][cut]
+
+    assert written("blank") == written("zero:emitter") == written("record_off") != written("native")
+    assert {len(written(cut)) for cut in ("scan_shuffled", "Bs_other", "mean:readout.tower")} == {6}
+
+
+@pytest.mark.parametrize("cut", ["Bs_mean", "eta_off"])
+def test_a_cut_model_writes_what_the_audit_scores(cut):
+    model, ids = built(), torch.from_numpy(markov_rows(2, 9, 0))
+    scorer, tokens, nats = Scorer(model, ids, CPU), ids[0, :1].tolist(), 0.0
+    steps = next_logits(model, tokens, CPU, partial(scorer.logits, cut))
+    for token, logits in zip(ids[0, 1:].tolist(), steps, strict=False):
+        nats -= float(logits.log_softmax(0)[token])
+        tokens.append(token)
+    scored = scorer.nats([0], [cut, "native"])
+    assert scored[cut] == pytest.approx(nats, rel=1e-6) != scored["native"]
+
+
 def test_the_commands_mistakes_get_one_line(writer, tiny):
-    writer("Hi", "--cut", "Bs_mean").assert_one_line("ops_off", "Bs_mean")
+    writer("Hi", "--cut", "Bs_other").assert_one_line("Bs_other", "--slice")
+    writer("Hi", "--cut", "zero:emitter.backbone.layers").assert_one_line("changes nothing")
+    writer("Hi", "--cut", "x", "--cut-file", "none.py").assert_one_line("none.py")
     writer("Hi", "--temperature", "nan").assert_one_line("temperature")
     writer("Hi " * 40).assert_one_line("1 to 32")
     cl33("generate", "Hi", "--ckpt", tiny / "lm.pt").assert_one_line("tokenizer.json")
