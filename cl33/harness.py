@@ -20,7 +20,6 @@ from cl33.bundle.tokenizer import (
     start_token,
 )
 from cl33.errors import AuditError, Unsupported
-from cl33.measure.backend import fastest_products
 from cl33.measure.devices import use_true_fp32
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.generation import generate
@@ -177,7 +176,6 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             raise AuditError(f"{self.name}: its tokenizer gives {largest}, beyond its vocabulary")
         return torch.tensor(ids, device=self._device)
 
-    @torch.no_grad()
     def _score(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
         """For ([a, b], [c, d]) it runs [a, b, c], and reads c and d off the last two positions."""
         if any(len(continuation) > self.max_length for _, continuation in pairs):
@@ -187,13 +185,11 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         ]
         results = [(0.0, True)] * len(pairs)  # The empty string is certain, and keeps this.
         todo = sorted((i for i in range(len(pairs)) if pairs[i][1]), key=lambda i: -len(rows[i]))
-        use_true_fp32()
-        while todo:
-            size = self.subject.weights.batch_rows(len(rows[todo[0]]))
-            batch, todo = todo[:size], todo[size:]
+
+        def score_batch(size: int) -> None:
+            batch = todo[:size]
             ids = pad_sequence([self._as_row(rows[i]) for i in batch], batch_first=True)
-            with fastest_products():
-                logits = self.model.forward(ids[:, :-1])
+            logits = self.model.forward(ids[:, :-1])
             for place, index in enumerate(batch):
                 end = len(rows[index]) - 1
                 start = end - len(pairs[index][1])
@@ -202,6 +198,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 if losses.isnan().any():
                     raise AuditError(f"{self.name}: its logits are not finite")
                 results[index] = -float(losses.sum()), bool((scored.argmax(1) == targets).all())
+            del todo[:size]
+
+        while todo:
+            self.subject.passes.fitting((len(todo), len(rows[todo[0]])), score_batch)
         return results
 
     @torch.no_grad()

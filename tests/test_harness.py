@@ -145,6 +145,18 @@ def test_a_continuation_that_adds_no_token_is_never_certain(plain, caplog):
     assert spaced == pytest.approx(bare) and bare[0] < 0
 
 
+def test_a_batch_that_does_not_fit_is_halved(plain):
+    model, requests = harness.HarnessModel(Subject.open(plain)), [asked(*one) for one in PAIRS[:5]]
+    truth = model.loglikelihood(requests)
+
+    def cramped(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.plain.network.lm_head.register_forward_pre_hook(cramped)
+    assert np.array(model.loglikelihood(requests)) == pytest.approx(np.array(truth), rel=1e-5)
+
+
 def test_a_masked_lm_is_refused(tmp_path):
     folder = families.save(tmp_path, BertForMaskedLM(BertConfig(**families.SIZES)), "wordpiece")
     with pytest.raises(AuditError, match="not a causal LM"):

@@ -89,9 +89,12 @@ class Passes:
         finally:
             self.results, self.resume_folder, self.planned = kept
 
-    def fitting(self, rows: Slice, work: Callable[[int], T]) -> T:
-        """Calls `work` with the slice's batch size, which is halved until the work fits."""
-        length = rows.ids.shape[1]
+    def fitting(self, rows: Slice | tuple[int, int], work: Callable[[int], T]) -> T:
+        """Calls `work` with a batch size, and halves that size whenever memory runs out.
+
+        `rows` is a slice, or just its shape: (rows, length).
+        """
+        count, length = rows.ids.shape if isinstance(rows, Slice) else rows
         if length not in self._batch_sizes:
             self._batch_sizes[length] = self.weights.batch_rows(length)
         use_true_fp32()
@@ -105,7 +108,7 @@ class Passes:
             finally:
                 if products.fallback_reason:
                     self.notes[products.fallback_reason] = None
-        self._batch_sizes[length] = min(self._batch_sizes[length], len(rows.ids) + 1) // 2
+        self._batch_sizes[length] = min(self._batch_sizes[length], count + 1) // 2
         return self.fitting(rows, work)
 
     @cached_property

@@ -51,6 +51,8 @@ class Lens:
         try:
             with _KeepingGradients():
                 self.logits = self._logits(self.offset)
+        except torch.OutOfMemoryError:  # The caller halves the batch.
+            raise
         except (RuntimeError, AuditError) as error:
             raise Unsupported(
                 f"the model cannot run with gradients: {first_line(error)}"
@@ -78,6 +80,8 @@ class Lens:
             with torch.enable_grad():
                 total = self._log_probabilities(self.logits, positions).sum()
                 (gradient,) = torch.autograd.grad(total, self.offset, retain_graph=True)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise Unsupported(f"the model's code has no gradient: {first_line(error)}") from error
         if not total.isfinite():

@@ -64,6 +64,20 @@ def test_foreign_code_is_measured_unless_it_cuts_the_gradient(foreign):
         streams()
 
 
+def test_a_batch_that_does_not_fit_is_halved(tiny, monkeypatch):
+    truth = shares(open_bundle(tiny).subject(slice="frozen"), Record._fields)
+    forward = Readout.forward
+
+    def cramped(readout, record, cut=None):
+        if len(record.Bs) > 3 and record.Bs.requires_grad:
+            raise torch.OutOfMemoryError
+        return forward(readout, record, cut)
+
+    monkeypatch.setattr(Readout, "forward", cramped)
+    halved = shares(open_bundle(tiny).subject(slice="frozen"), Record._fields)
+    assert halved == pytest.approx(truth, rel=1e-4)
+
+
 def test_its_results_are_reported_with_intervals_and_plotted(tiny, tmp_path):
     result = audit(
         tiny, "--device=cpu", "-k", "lens or floor", f"--claims-html={tmp_path / 'p.html'}"
