@@ -2,26 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerFast
 
-from cl33.bundle.byte_counts import whole_characters
-from cl33.bundle.tokenizer import (
-    digest,
-    encode,
-    load_tokenizer,
-    pretrained_tokenizer,
-    start_token,
-)
+from cl33.bundle.tokenizer import pretrained_tokenizer, start_token
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.devices import use_true_fp32
-from cl33.measure.figure import Figure, Sums
 from cl33.measure.generation import generate
 from cl33.measure.tiles import columns, scan_vocabulary
 from cl33.models.plain import PlainLM
@@ -58,8 +49,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         subject.require_causal()
         self.subject, self.model, self._device = subject, subject.model, subject.device
         self.name, source = subject.weights.name, subject.weights.source
-        # `spelling` reads a text as plain text. `tokenizer` reads special tokens in it as such.
-        self.spelling = tokenizer_for(subject.passes, assume=True)
+        own_tokenizer = tokenizer_for(subject.passes, assume=True)
         self.max_length = self.model.context
         self.plain = self.model if isinstance(self.model, PlainLM) else None
         if self.plain and isinstance(source, str):
@@ -67,7 +57,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             length = rules.resolve_max_length(self.plain.network.config, self.tokenizer)
             self.max_length = min(length, self.plain.position_limit or length)
         else:
-            self.tokenizer = _as_pretrained(self.spelling)
+            self.tokenizer = _as_pretrained(own_tokenizer)
         self._has_warned_of_merges = False
 
     @property
@@ -162,10 +152,6 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         return answers
 
-    def text_loglikelihood(self, text: str) -> float:
-        """Scores each token of a plain text exactly once, and no special token."""
-        return self._rolling(encode([text], self.spelling)[0])
-
     def _rolling(self, ids: list[int]) -> float:
         """Scores each id exactly once. The first one is predicted from the prefix token."""
         windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
@@ -252,37 +238,3 @@ def _as_pretrained(spelling: Tokenizer) -> Any:
         bos_token=None if start is None else spelling.id_to_token(start),
         eos_token=end,
     )
-
-
-def documents(row: list[int], tokenizer: Tokenizer | None = None) -> list[str]:
-    """Turns a row of ids, by default GPT-2's, into the texts between its special tokens.
-
-    A character that the row's edge cuts is dropped.
-    """
-    spelling = tokenizer or load_tokenizer()
-    special = {i for i, token in spelling.get_added_tokens_decoder().items() if token.special}
-
-    def is_text(token: int) -> bool:
-        return token not in special and spelling.id_to_token(token) is not None
-
-    parts = (list(ids) for kept, ids in groupby(row, is_text) if kept)
-    return list(filter(None, (whole_characters(ids, spelling) for ids in parts)))
-
-
-def bits_per_byte(scorer: Subject, owner: Subject) -> Figure:
-    """Scores the text of `owner`'s slice with `scorer`, which uses its own tokenizer.
-
-    The figures of two scorers on one slice are paired by row.
-    """
-    spelling = tokenizer_for(owner.passes)
-    model, rows = HarnessModel(scorer), owner.slice
-
-    def measure(batch: list[int]) -> Sums:
-        texts = [documents(rows.ids[row].tolist(), spelling) for row in batch]
-        nats = [-sum(map(model.text_loglikelihood, some)) for some in texts]
-        return np.array([nats, [len("".join(some).encode()) for some in texts]], np.float64).T
-
-    # The name of this pass is the key under which --resume keeps it.
-    work = f"as text {digest(spelling)[:8]} {digest(model.spelling)[:8]}"
-    nats, sizes = scorer.passes.table(rows, work, measure).T
-    return Figure.pooled(nats / np.log(2), sizes, "bits")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cl33.api import CLAIM_1, CUT_NAMED_BY_ENTRY, Figure, Unsupported, claim, yardsticks
+from cl33.api import CLAIM_1, CUT_NAMED_BY_ENTRY, Figure, claim, yardsticks
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -70,7 +70,5 @@ def test_a_model_without_operators_with_its_last_state_damaged(
     expected: Expected,
 ) -> None:
     """A plain transformer with its last hidden state damaged shows what any model would lose."""
-    plain = hub_subject(PLAIN_TRANSFORMER, str(subject.device)).on(subject.slice)
-    if not subject.slice_means_the_same_to(plain):
-        raise Unsupported(f"the slice has ids that {PLAIN_TRANSFORMER} does not")
-    expected.check(plain.ratio(expected.choose(LAST_STATE)))
+    plain = hub_subject(PLAIN_TRANSFORMER, str(subject.device))
+    expected.check(yardsticks.ratio_of_another_model(subject, plain, expected.choose(LAST_STATE)))

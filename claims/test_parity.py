@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from cl33.api import claim, harness, peers
+from cl33.api import claim, peers
 
 if TYPE_CHECKING:
     from cl33.api import Expected, Subject
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 @claim("parity.bits_per_byte", "Table 1b", "bits per byte", kind="experiment", optional=True)
 def test_bits_per_byte_beside_a_peer(peer: Subject, subject: Subject, expected: Expected) -> None:
     """The model needs about as many bits per byte as a plain transformer on the same text."""
-    theirs = harness.bits_per_byte(peer, subject)
-    ours = harness.bits_per_byte(subject, subject)
+    from cl33.studies import parity
+
+    theirs = parity.bits_per_byte(peer, subject)
+    ours = parity.bits_per_byte(subject, subject)
     figures = {"model": ours, "peer": theirs, "excess": ours - theirs}
     expected.check(expected.choose(figures), caution=peers.matching_caution(peer.weights.name))

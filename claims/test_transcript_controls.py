@@ -45,8 +45,7 @@ def test_top1_by_how_often_a_token_occurs(decoding: Decoding, expected: Expected
 @claim("control.unseen", CLAIM_2, "top-1 on tokens never seen", kind="control", optional=True)
 def test_top1_on_tokens_the_probe_never_saw(subject: Subject, expected: Expected) -> None:
     """The rate on tokens that the probe never trained on shows whether it only memorised."""
-    unseen = subject.unseen_by_probe()
-    expected.check(subject.decode().top1_among(unseen))
+    expected.check(yardsticks.top1_on_unseen_tokens(subject))
 
 
 # The probe is trained during the run, and training takes another path on another device.

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import tomlkit
@@ -22,7 +21,6 @@ from cl33.bundle.slice_making import write_slices
 from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File
 from cl33.cli import main
-from cl33.measure import screening
 from cl33.models.config import LMConfig
 from cl33.models.lm import OperatorLM
 from cl33.publish.freeze import freeze
@@ -171,14 +169,6 @@ def arrays_of(path):
     arrays = dict(np.load(path))
     yield arrays
     np.savez(path, **arrays)
-
-
-@contextlib.contextmanager
-def screening_small_heads():
-    """Lets the bfloat16 screen take a head of any size on any CPU, however slow it is there."""
-    sizes = {"MIN_WIDTH": 1, "MIN_VOCABULARY": 64, "MIN_POSITIONS": 8}
-    with patch.multiple(screening, **sizes, LEAD=1e-9, cpu_has_bf16=lambda: True):
-        yield
 
 
 def rehash(folder):

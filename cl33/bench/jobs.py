@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from cl33.bench import plain
 from cl33.cuts import INNER_CUTS, NATIVE
 from cl33.measure.backend import fastest_products
-from cl33.measure.decoding import SUMS
+from cl33.measure.decoding import SUMS, decode_rows
 from cl33.measure.figure import Sums
 from cl33.measure.scoring import Scorer
-from cl33.measure.tiles import AffineHead, scan_vocabulary
 from cl33.models.own import OwnBinding
-from cl33.models.probe import Probe
 from cl33.runtime.subject import Subject
 
 GRID = [NATIVE, "ops_off", *INNER_CUTS]
@@ -35,13 +32,14 @@ class Jobs:
 
     def ways(self) -> dict[str, dict[str, Work]]:
         """Returns the work of each job, by the name of each way of doing it."""
+        plain_heldout = partial(plain.decode, self.subject, self.text)
         found: dict[str, dict[str, Work]] = {
             "grid": {"plain": self.plain_grid, "ours": self.our_grid},
-            "heldout": {"plain": self.plain_heldout, "ours": self.our_heldout},
+            "heldout": {"plain": plain_heldout, "ours": self.our_heldout},
         }
         for ways in found.values():
             ways[SAME_BACK_END] = partial(self._on_our_back_end, ways["plain"])
-        return found | ({"head": self._heads(self.probe)} if isinstance(self.probe, Probe) else {})
+        return found
 
     def _on_our_back_end(self, work: Work) -> Any:
         with self.products:
@@ -64,10 +62,7 @@ class Jobs:
 
     def our_heldout(self) -> Sums:
         with self.products:
-            return self.subject.read_back(self.subject.weights.probe.emit(self.text), self.text)
-
-    def plain_heldout(self) -> tuple[float, int, int]:
-        return plain.decode(self.subject, self.text)
+            return decode_rows(self.probe, self.subject.weights.probe.emit(self.text), self.text)
 
     def grid_gap(self) -> float:
         """Returns the largest gap between the two ways under any cut, in nats a token."""
@@ -84,26 +79,10 @@ class Jobs:
         ranks = torch.tensor([0, 1, 4, 5]).repeat(len(logits))[: len(logits)].to(logits.device)
         targets = logits.topk(6).indices.gather(1, ranks[:, None]).view_as(self.text)
         with self.products:
-            sums = self.subject.read_back(emit(self.text), targets).sum(0)
+            sums = decode_rows(probe, emit(self.text), targets).sum(0)
         ours = dict(zip(SUMS, sums, strict=False))
         same = all(
             ours[f"top{top}_sure"] <= int((ranks < top).sum()) <= ours[f"top{top}_possible"]
             for top in (1, 5)
         )
         return abs(ours["nats"] - plain.nats(logits, targets)) / len(logits), same
-
-    def _heads(self, probe: Probe) -> dict[str, Work]:
-        """Returns the ways of running only the probe's last layer and its loss."""
-        features = probe.read(self.model.emit(self.text).captured().flatten(0, 1))
-        targets = self.text.flatten()
-        head = AffineHead(probe.output.weight, probe.output.bias)
-        inputs = (features, probe.output.weight, probe.output.bias, targets)
-
-        def tiled() -> None:
-            with self.products:
-                scan_vocabulary(head, features, targets, probe.vocab_size)
-
-        ways: dict[str, Work] = {"plain": partial(plain.head, *inputs), "ours": tiled}
-        if hasattr(F, "linear_cross_entropy"):
-            ways["linear_cross_entropy"] = partial(plain.fused_head, *inputs)
-        return ways

@@ -1,6 +1,5 @@
 """The plain way: a whole pass for each condition, full logits, and stock PyTorch."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -29,14 +28,3 @@ def decode(subject: Subject, ids: Tensor) -> tuple[float, int, int]:
     logits = probe.head(probe.read(emit(ids).captured().flatten(0, 1)))
     hits = logits.topk(5).indices == ids.reshape(-1, 1)
     return nats(logits, ids), int(hits[:, 0].sum()), int(hits.sum())
-
-
-def head(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> float:
-    return nats(F.linear(features, weight, bias), targets)
-
-
-def fused_head(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> float:
-    """Uses torch's own chunked loss, which came with 2.13."""
-    options = torch.nn.LinearCrossEntropyOptions()
-    mean = F.linear_cross_entropy(features, weight, targets, linear_bias=bias, options=options)
-    return float(mean) * len(targets)

@@ -35,7 +35,7 @@ def benchmark(subject: Subject, rounds: int | None = None) -> dict[str, Any]:
     heldout_gap, same_counts = jobs.heldout_gap()
     grid_gap = jobs.grid_gap()
     ways = jobs.ways()
-    operations = {job: count_operations(ways[job]["ours"]) for job in ("grid", "heldout")}
+    operations = {job: count_operations(ways[job]["ours"]) for job in ways}
 
     seconds: dict[str, dict[str, list[float]]] = {job: defaultdict(list) for job in ways}
     roofs: dict[str, float] = defaultdict(float)

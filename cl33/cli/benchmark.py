@@ -11,7 +11,7 @@ from cl33.bundle.tree import File
 from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, settings, show
 from cl33.errors import AuditError
 
-JOBS = {"grid": "native, ops-off, 3 cuts", "heldout": "held-out decoding", "head": "probe's head"}
+JOBS = {"grid": "native, ops-off, 3 cuts", "heldout": "held-out decoding"}
 SPEEDUPS = {
     "speedups_same_backend": "speed-up, same back end",
     "speedups": "speed-up over stock torch",
@@ -30,7 +30,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
     ]
     for job, ways in found["seconds"].items():
         lines += [f"{JOBS[job]:<25}{way:<26}{_spread(ways[way], ' s')}" for way in ways]
-        for key, name in SPEEDUPS.items() if job in found["speedups"] else ():
+        for key, name in SPEEDUPS.items():
             lines.append(f"{JOBS[job]:<25}{name:<26}{_spread(found[key][job], '×')}")
     rates = ", ".join(f"{name}: {rate / 1e9:,.0f}" for name, rate in found["product_rates"].items())
     gaps, peak = found["gap_nats"], found["peak_bytes"]

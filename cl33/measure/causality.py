@@ -82,9 +82,10 @@ def token_trials(ids: Tensor, ends: Iterable[int | None], seed: int) -> list[Tri
     order = np.random.default_rng(seed).permutation(len(tokens))
     rarest = tokens[order[counts[order].argsort(kind="stable")[:RARE_TOKENS]]]
     trials, length = [], ids.shape[1]
-    for token in sorted({*ends, tokens[0], tokens[-1], *rarest}.intersection(tokens.tolist())):
+    wanted = {*ends, tokens[0], tokens[-1], *rarest}
+    for token in filter(wanted.__contains__, tokens.tolist()):
         # Nothing comes before position 0, so a token there is the last resort.
-        position, row = min((token == ids.T).nonzero().tolist(), key=lambda place: not place[0])
+        position, row = min(ids.T.eq(token).nonzero().tolist(), key=lambda place: not place[0])
         splits = [split for split in (position, position + 1) if 0 < split < length]
         trials.append(_trial([row], splits, min(length, position + OPENING_LENGTH)))
     return trials

@@ -1,7 +1,11 @@
 """Turns a cut of the record into the edit that a model's `forward` takes."""
 
-from collections.abc import Callable
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -64,6 +68,22 @@ def apply_function(cut: Cut, record: Record) -> Record:
             shapes = f"from {[*before.shape]} to {[*after.shape]}"
             raise AuditError(f"{cut.label}: changes the shape of {name} {shapes}")
     return Record(*(after.to(before) for before, after in zip(record, edited, strict=True)))
+
+
+def examine(cut: Cut, records: Iterable[Record]) -> str:
+    """Refuses a cut that changes none of the records. Returns a hash for `--resume` to go by.
+
+    It is of the function's file, and of the first record that the function changes. The second
+    notices a change in a value or a helper that the function takes from elsewhere.
+    """
+    for record in records:
+        edited = apply_function(cut, record)
+        if not all(map(torch.equal, record, edited)):
+            digest = hashlib.sha256(torch.cat(edited, -1).float().cpu().numpy().tobytes())
+            with suppress(TypeError, OSError):  # A function that was typed in has no file.
+                digest.update(Path(inspect.getfile(cut.function)).read_bytes())  # type: ignore[arg-type]
+            return digest.hexdigest()
+    raise AuditError(f"{cut.label}: changes nothing in the record of any row, so it is no cut")
 
 
 def _replacing(streams: tuple[str, ...], replace: Callable[[str, Tensor], Tensor]) -> Edit:

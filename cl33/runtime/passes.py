@@ -2,8 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
@@ -78,16 +77,6 @@ class Passes:
         key |= {"transformers": metadata.version("transformers")}
         onednn = device.type == "cpu" and fastest_products().uses_onednn
         return key | {"device": f"{device} {device_name(device)}", "onednn": str(onednn)}
-
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Inside it, nothing that was measured before is read, and nothing measured is kept."""
-        kept = self.results, self.resume_folder, self.planned
-        self.results, self.resume_folder, self.planned = Memo(), None, {}
-        try:
-            yield
-        finally:
-            self.results, self.resume_folder, self.planned = kept
 
     def fitting(self, rows: Slice | tuple[int, int], work: Callable[[int], T]) -> T:
         """Calls `work` with a batch size, and halves that size whenever memory runs out.

@@ -22,8 +22,9 @@ class Provenance:
 
     def add(self, subject: "Subject") -> None:
         # These load torch, which a run with no subject does without.
+        from cl33.measure import assumptions, decoding
         from cl33.measure.devices import device_name, precision
-        from cl33.measure.method import protocol_summary
+        from cl33.record import SHUFFLE_SEED
 
         if subject.weights.evidence:
             self.bindings[subject.weights.name] = subject.weights.evidence
@@ -32,5 +33,13 @@ class Provenance:
                 self.files = self.files | {f"{pinned.repository}/{found.file}": found.sha256}
         self.notes += subject.passes.notes
         self.resumed |= subject.passes.resumed
-        self.protocol = protocol_summary()
+        self.protocol = {
+            "perplexity": "rows of T + 1 ids score T tokens; nats are summed in float64",
+            "decoding": "every position, from the record rounded to float16",
+            "ops_off": "Bs alone is zeroed",
+            "readout_agreement_logits": assumptions.SAME_RESULT,
+            "tie_margin": decoding.TIE_MARGIN,
+            "swap_pairs": "every row",
+            "shuffle_seed": SHUFFLE_SEED,
+        }
         self.environment |= precision() | {f"device {subject.device}": device_name(subject.device)}

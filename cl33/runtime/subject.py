@@ -1,14 +1,13 @@
 """The subject of a claim: one checkpoint on one device, looking at one slice."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 from zlib import crc32
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -26,15 +25,13 @@ from cl33.foreign.witness.replayed_probe import ReplayedProbe
 from cl33.measure import causality, structure
 from cl33.measure.assumptions import CHECKED_POSITIONS, require_assumptions
 from cl33.measure.decoding import SUMS, Decoding, decode_rows, probe_logits
-from cl33.measure.edits import Edits
+from cl33.measure.edits import Edits, examine
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import Decoder, OperatorModel, model_logits
 from cl33.measure.scoring import SWAP, Score, Scorer
 from cl33.models.probe import Probe
 from cl33.record import Edit, Record, RecordedText
-from cl33.runtime.kept_records import KeptRecords
-from cl33.runtime.own_cuts import examine
 from cl33.runtime.passes import DECODING, Passes
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
 from cl33.runtime.weights import Weights
@@ -206,24 +203,17 @@ class Subject:
             return self.weights.probe.emit(self.batch(batch))
 
         def measure(batch: list[int]) -> Sums:
-            records = emit if cut == NATIVE else self._once("records", lambda: KeptRecords(emit))
-            edits = Edits(records, len(rows.ids))
-            if cut_named(cut).edit == "mean":
-                edits.mean = self._once("mean record", lambda: edits.mean)
-            edit, record = edits.of(cut, batch), records(batch)
-            return self.read_back(edit(record) if edit else record, self.batch(batch))
+            edit, record = edits.of(cut, batch), emit(batch)
+            return decode_rows(self.probe, edit(record) if edit else record, self.batch(batch))
 
         def so_far(mean: Sums) -> str:
             return f"top-1 {mean[SUMS.index('top1')] / rows.ids.shape[1]:.3f}"
 
+        edits = self._once("edits for the probe", lambda: Edits(emit, len(rows.ids)))
         if self.passes.of(rows, DECODING + cut).missing():
             self.require_assumptions(of_probe=True)
         sums = self.passes.table(rows, DECODING + cut, measure, so_far)
         return Decoding(sums, rows.ids, rows.sources)
-
-    def read_back(self, record: Record, ids: Tensor) -> Sums:
-        """Calls `decode_rows` with this subject's probe."""
-        return decode_rows(self.probe, record, ids)
 
     def record(self, text: str) -> RecordedText:
         """Returns the operators that the model emits for a text, with the text's tokens."""
@@ -240,25 +230,9 @@ class Subject:
         """The tokenizer that comes with the model's files. Most operator models ship none."""
         return own_tokenizer(self.weights)
 
-    def slice_means_the_same_to(self, other: "Subject") -> bool:
-        """Whether another model has each of the slice's ids, with the same spelling where known."""
-        ids, ours, theirs = np.unique(self.slice.ids).tolist(), self.tokenizer, other.tokenizer
-        if ids[-1] >= other.model.vocab_size:
-            return False
-        if ours is None or theirs is None:
-            return True
-        return all(ours.id_to_token(one) == theirs.id_to_token(one) for one in ids)
-
     def bits_per_byte(self) -> Figure:
         """Divides the loss by the UTF-8 bytes of the scored text, if the tokenizer is known."""
         return self.score().bits_per_byte(scored_bytes(self.passes, self.slice))
-
-    def unseen_by_probe(self) -> NDArray[np.bool_]:
-        """Marks the positions, (rows, time), whose token the probe was never trained on."""
-        seen = self.weights.probe_checkpoint.metadata.get("seen_tokens")
-        if not isinstance(seen, Tensor):
-            raise Unsupported("the probe's file does not say which tokens it was trained on")
-        return ~seen[self.ids].numpy()
 
     def stored_top1(self, source: str) -> float:
         return stored_top1(self.weights.probe_checkpoint, source)
@@ -321,12 +295,6 @@ class Subject:
             raise Unsupported("the model has no ops-off switch of its own")
         self.require_assumptions()
         return structure.switch_gap(self.model, switch.logits, self.ids[:, :-1], self.device)
-
-    @contextmanager
-    def untrained(self) -> Iterator[None]:
-        """Inside it the model has fresh random weights, and none of the trained model's results."""
-        with self.weights.untrained(), self.passes.set_aside():
-            yield
 
     def require_assumptions(self, of_probe: bool = False) -> None:
         """Refuses a model whose output is not a function of one row's ids."""

@@ -7,6 +7,7 @@ from cl33 import paths
 from cl33.bundle.byte_counts import characters_spelt
 from cl33.bundle.tokenizer import VOCABULARY
 from cl33.errors import AuditError, Unsupported
+from cl33.measure.decoding import decode_rows
 from cl33.measure.figure import Figure, Sums
 from cl33.record import Record
 from cl33.runtime.passes import DECODING
@@ -23,7 +24,7 @@ CHECKED_ROWS = 3
 def substitutions(subject: Subject) -> dict[str, Figure]:
     def read(texts: Tensor) -> Sums:
         texts = texts.to(subject.device)
-        return subject.read_back(subject.weights.probe.emit(texts), texts)
+        return decode_rows(subject.probe, subject.weights.probe.emit(texts), texts)
 
     def measure(batch: list[int]) -> Sums:
         return np.stack([inversion.substitute(ids, row, read) for row in batch])

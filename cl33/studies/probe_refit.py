@@ -21,7 +21,8 @@ def refitted_top1(subject: Subject, untrained: bool) -> Figure:
     ids = subject.ids.long()
     if len(ids) < 2:
         raise Unsupported("fitting a probe and testing it takes at least two rows")
-    with subject.untrained() if untrained else nullcontext():
+    # Only `model.emit` is called here, so the untrained weights leave nothing in the cache.
+    with subject.weights.untrained() if untrained else nullcontext():
         probe, _ = train_probe(subject, ids[::2], RECIPE, 0, None)
         with torch.no_grad():
             rows = ids[1::2].to(subject.device).split(1)

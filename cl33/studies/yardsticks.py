@@ -1,14 +1,16 @@
-"""What counting alone achieves, and the probe's accuracy on parts of a slice. None needs a pass."""
+"""Baselines to read the claims' figures against, and the probe's accuracy on subsets of tokens."""
 
 import re
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from cl33.errors import AuditError
+from cl33.errors import AuditError, Unsupported
 from cl33.measure.decoding import Decoding
 from cl33.measure.figure import Figure
 from cl33.record import SHUFFLE_SEED
+from cl33.runtime.subject import Subject
 
 Ids = NDArray[np.integer]
 
@@ -44,3 +46,22 @@ def top1_by_frequency(decoding: Decoding, band: str) -> Figure:
     low, high = int(parts[1]), np.inf if parts[3] else int(parts[2] or parts[1])
     occurrences = _occurrences(decoding.ids)
     return decoding.top1_among((occurrences >= low) & (occurrences <= high))
+
+
+def top1_on_unseen_tokens(subject: Subject) -> Figure:
+    """Scores only the positions whose token was not in the probe's training text."""
+    seen = subject.weights.probe_checkpoint.metadata.get("seen_tokens")
+    if not isinstance(seen, Tensor):
+        raise Unsupported("the probe's file does not say which tokens it was trained on")
+    return subject.decode().top1_among(~seen[subject.ids].numpy())
+
+
+def ratio_of_another_model(subject: Subject, other: Subject, cut: str) -> Figure:
+    """Scores `subject`'s slice with `other`, which must give those ids the same tokens."""
+    ids, ours, theirs = np.unique(subject.slice.ids).tolist(), subject.tokenizer, other.tokenizer
+    differs = ids[-1] >= other.model.vocab_size
+    if ours is not None and theirs is not None:
+        differs |= any(ours.id_to_token(one) != theirs.id_to_token(one) for one in ids)
+    if differs:
+        raise Unsupported(f"the slice has ids that {other.weights.name} does not")
+    return other.on(subject.slice).ratio(cut)

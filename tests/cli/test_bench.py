@@ -26,9 +26,6 @@ def test_it_times_both_ways_of_each_job_in_each_round():
     assert {
         len(found["seconds"][job][way]) for job in found["seconds"] for way in ("plain", "ours")
     } == {2}
-    assert ("linear_cross_entropy" in found["seconds"]["head"]) == hasattr(
-        F, "linear_cross_entropy"
-    )
     seconds = found["seconds"]["grid"]
     fair = [a / b for a, b in zip(seconds["plain, same back end"], seconds["ours"], strict=True)]
     assert found["grid_speedup_same_backend"] == pytest.approx(sum(fair) / 2)

@@ -127,6 +127,6 @@ def test_the_right_claim_catches_a_drawn_fault_and_no_other_is_accused(planted, 
         except AuditError as error:
             return unjudged(cases[key], error).verdict
 
-    with subject.passes.set_aside():
-        found = verdict("swap", subject.bypass), verdict("causal", subject.future_leak)
+    subject.passes.results.clear()  # Every drawn fault is planted in this one subject.
+    found = verdict("swap", subject.bypass), verdict("causal", subject.future_leak)
     assert found == CAUGHT_AS[fault.kind]

@@ -3,10 +3,11 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from cl33.api import Bundle, Settings, open_bundle
+from cl33.api import Bundle, Settings, Unsupported, open_bundle
 from cl33.measure import backend
 from cl33.models.lm import OperatorLM
 from cl33.runtime import passes
+from cl33.studies import yardsticks
 from tests.support import checkpoint_of, rehash
 
 
@@ -64,21 +65,9 @@ def test_the_untrained_control_gives_the_weights_back(tiny):
     subject = open_bundle(tiny).subject(slice="frozen")
     ids = subject.ids[:1, :8].long()
     before = subject.model.forward(ids)
-    with subject.untrained():
+    with subject.weights.untrained():
         assert subject.model.forward(ids).std() < 0.2 < before.std()
     assert subject.model.forward(ids).equal(before)
-
-
-def test_the_untrained_model_shares_no_sums_with_the_trained_one(tiny, tmp_path):
-    def opened():
-        return Bundle.open(tiny, settings=Settings(resume=tmp_path)).subject(slice="frozen")
-
-    subject = opened()
-    native = subject.score().perplexity
-    with subject.untrained():
-        blind = [subject.score(cut).perplexity for cut in ("native", "Bq_off")]
-    assert min(blind) > 50 > 10 > native == subject.score().perplexity
-    assert subject.score("Bq_off").perplexity == opened().score("Bq_off").perplexity < 50
 
 
 def test_sums_are_not_resumed_under_other_code_or_another_back_end(tiny, tmp_path, monkeypatch):
@@ -101,28 +90,25 @@ def test_sums_are_not_resumed_under_other_code_or_another_back_end(tiny, tmp_pat
     assert not is_resumed()
 
 
-def test_the_probes_controls_share_the_emitters_pass_while_it_fits(tiny, monkeypatch):
-    def decode_each():
-        subject, emitted = open_bundle(tiny).subject(slice="sample"), []
-        subject.decode()
-        subject.model.emitter.register_forward_pre_hook(lambda _, ids: emitted.append(len(ids[0])))
-        return [subject.decode(cut).ce_bits for cut in ("Bs_alone", "Bq_alone")], sum(emitted)
-
-    shared, rows = decode_each()
-    monkeypatch.setattr("cl33.runtime.kept_records.MAX_BYTES", 0)
-    assert decode_each() == (pytest.approx(shared, rel=1e-3), 3 * rows) and rows == 6
+def test_the_probes_controls_share_one_mean_record(tiny):
+    subject, emitted = open_bundle(tiny).subject(slice="sample"), []
+    subject.decode("Bs_alone")
+    subject.model.emitter.register_forward_pre_hook(lambda _, ids: emitted.append(len(ids[0])))
+    subject.decode("Bq_alone")
+    assert sum(emitted) == len(subject.ids)
 
 
-def test_a_slice_means_the_same_to_a_model_that_spells_its_ids_alike(tiny, monkeypatch):
+def test_another_model_scores_a_slice_only_if_its_ids_are_the_same_tokens(tiny, monkeypatch):
     ours, theirs = (open_bundle(tiny).subject(slice="frozen") for _ in range(2))
     words = {f"w{token}": token for token in range(ours.model.vocab_size)}
 
-    def means_the_same(vocabulary):
+    def their_ratio(vocabulary):
         spelt = {ours.weights: words | {"<added>": len(words)}, theirs.weights: vocabulary}
         monkeypatch.setattr(
             "cl33.runtime.subject.own_tokenizer", lambda one: Tokenizer(WordLevel(spelt[one]))
         )
-        return ours.slice_means_the_same_to(theirs)
+        return yardsticks.ratio_of_another_model(ours, theirs, "ops_off")
 
-    assert means_the_same(words)
-    assert not means_the_same({word.upper(): token for word, token in words.items()})
+    assert their_ratio(words) == ours.ratio("ops_off")
+    with pytest.raises(Unsupported, match="the slice has ids that"):
+        their_ratio({word.upper(): token for word, token in words.items()})
