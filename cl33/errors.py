@@ -1,5 +1,7 @@
 """The exceptions that carry a meaning. Any other exception is a bug of ours."""
 
+import re
+
 ADAPTER_HELP = "write an adapter (docs/adapters.md)"
 
 
@@ -8,7 +10,7 @@ class AuditError(Exception):
 
 
 class IntegrityError(AuditError):
-    """A file is not what its format, or its place in the bundle, says it is."""
+    """A file is malformed, or does not fit the bundle's other files."""
 
 
 class ManifestMismatch(AuditError):
@@ -20,11 +22,16 @@ class Unsupported(AuditError):
 
 
 class NoRecord(Unsupported):
-    """The model is a plain one, so nothing that is claimed of a record applies to it."""
+    """The model emits no operators, so no claim about them applies to it."""
 
 
 class UnmetAssumption(AuditError):
     """The model's output is not a function of one row's ids, so no figure of it can be judged."""
+
+
+def escaped(text: str) -> str:
+    """Shows a file name's bytes that are not UTF-8 as escapes, so that the text can be encoded."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", text)
 
 
 def first_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from cl33.bundle.files import read_text, write_text
@@ -10,7 +11,7 @@ from cl33.errors import AuditError, first_line
 
 MANIFEST = "SHA256SUMS"
 LEDGER = "ledger.toml"
-MAX_MANIFEST_BYTES = 1 << 20
+MAX_MANIFEST_BYTES = 32 << 20
 
 _HASH = r"(?P<hash>[0-9a-fA-F]{64})"
 _DIALECTS = (
@@ -70,13 +71,21 @@ def format_manifest(hashes: dict[str, str]) -> str:
 
 def write_manifest(folder: Path, hashes: dict[str, str]) -> None:
     """A manifest that is a link is replaced, since in a Hub snapshot it leads into the cache."""
-    try:
-        text = format_manifest(hashes)
-        text.encode()
-    except UnicodeEncodeError as error:
-        name = text[: error.end].rpartition("\n")[2][66:]
-        raise AuditError(f"{folder / name}...: its name is not UTF-8; rename it") from error
-    write_text(folder / MANIFEST, text, follow_link=False)
+    require_listable(folder, hashes)
+    write_text(folder / MANIFEST, format_manifest(hashes), follow_link=False)
+
+
+def require_listable(folder: Path, names: Iterable[str]) -> None:
+    """Refuses names that `read_manifest` would not read back."""
+    size = 0
+    for name in names:
+        try:
+            size += len(format_manifest({inside_name(name): "0" * 64}).encode())
+        except ValueError as error:
+            cause = "is not UTF-8" if isinstance(error, UnicodeError) else "is a path on Windows"
+            raise AuditError(f"{folder / name}: its name {cause}; rename it") from error
+    if size > MAX_MANIFEST_BYTES:
+        raise AuditError(f"{folder}: has too many files for a manifest; move the corpus out of it")
 
 
 def sha256(path: Path) -> str:

@@ -8,6 +8,8 @@ from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from cl33.errors import escaped
+
 _SLASH = r"(?:\\+/?|/|%2F|%5C)"
 # Anybody's home folder, such as the author's in a checkpoint's config.
 _ANY_HOME = rf"(?:\b[a-z](?::|%3A))?{_SLASH}(?:home|Users){_SLASH}(?:(?!{_SLASH})[^\s\"'])+"
@@ -18,7 +20,7 @@ def without_folders(value: Any, names: Mapping[Any, str] | None = None) -> Any:
 
     A home folder becomes "~", the current folder "." and the temporary folder "…". `names` gives
     more paths with what to show for each: `{Path("/data/run"): "run"}` turns "/data/run/lm.pt"
-    into "run/lm.pt". A key that is None is skipped.
+    into "run/lm.pt". A key that is None is skipped. Bytes that are not UTF-8 come out escaped.
     """
     home = Path.home()
     shown = {Path(tempfile.gettempdir()): "…", Path.cwd(): ".", home: "~"}
@@ -32,7 +34,9 @@ def without_folders(value: Any, names: Mapping[Any, str] | None = None) -> Any:
 
     def cleaned(item: Any) -> Any:
         if isinstance(item, str):
-            return pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], item)
+            return escaped(
+                pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], item)
+            )
         if isinstance(item, dict):
             return {cleaned(key): cleaned(one) for key, one in item.items()}
         return list(map(cleaned, item)) if isinstance(item, list | tuple) else item
@@ -45,7 +49,8 @@ def _spellings(folder: PurePath) -> str:
 
     def part(name: str) -> str:
         raw = name.encode(errors="surrogateescape")
-        forms = {name, quote(raw), quote_plus(raw), json.dumps(name)[1:-1], ascii(name)[1:-1]}
+        forms = {name, escaped(name), quote(raw), quote_plus(raw)}
+        forms |= {json.dumps(name)[1:-1], ascii(name)[1:-1]}
         return f"(?:{'|'.join(map(re.escape, sorted(forms)))})"
 
     # A folder as short as /tmp is also the end of other paths, such as /var/tmp.

@@ -1,22 +1,28 @@
 """A set of files with the hashes that they must have. Each file is verified here before use."""
 
 import hashlib
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
 from cl33.bundle.damage import LFS_CAUSE, incompleteness
 from cl33.bundle.folders import beside
-from cl33.bundle.manifest import MANIFEST, files_to_list, read_manifest, sha256
-from cl33.errors import AuditError, ManifestMismatch
+from cl33.bundle.manifest import MANIFEST, files_to_list, read_manifest, require_listable, sha256
+from cl33.errors import AuditError, ManifestMismatch, escaped
 
 Kind = Literal["changed", "incomplete", "misplaced", "missing", "unlisted"]
 # Changed line endings are looked for only in files up to this size.
 MAX_SOURCE_BYTES = 16 << 20
 # These files belong to a checkpoint that lies beside them.
-CONFIG_FILE, TOKENIZER_FILE = "config.json", "tokenizer.json"
-# `cl33 train --save-every` keeps the checkpoints on the way in this subfolder.
+CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+# `cl33 train --save-every` keeps its intermediate checkpoints in this subfolder.
 STEPS = "steps"
 
 
@@ -49,12 +55,16 @@ class Tree:
         return cls(read_manifest(folder / MANIFEST), folder.joinpath, folder)
 
     @classmethod
-    def as_it_stands(cls, folder: Path, names: list[str]) -> "Tree":
-        """Trusts files that no manifest covers yet, unless one of them is plainly incomplete."""
-        hashes = {name: sha256(folder / name) for name in names}
+    def as_it_stands(cls, folder: Path, names: list[str] | None = None) -> "Tree":
+        """Trusts the files as they are, unless one is cut off. By default it takes all of them."""
+        if not folder.is_dir():
+            raise AuditError(f"{folder}: no such folder")
+        if names is None:
+            require_listable(folder, names := files_to_list(folder))
         for name in names:
             if cause := incompleteness(folder / name):
                 raise AuditError(f"{folder / name}: {cause}")
+        hashes = {name: sha256(folder / name) for name in names}
         return cls(hashes, folder.joinpath, folder, found=dict(hashes))
 
     def verified(self, name: str) -> Path:
@@ -75,16 +85,29 @@ class Tree:
         return self._diagnosis(name, path)
 
     def unlisted(self) -> list[Difference]:
-        absent = filter(None, (self.difference(name) for name in self._absent()))
-        moved = {PurePosixPath(found.name).name for found in absent if found.kind == "misplaced"}
-        names = set(files_to_list(self.folder) if self.folder else ()) - self.hashes.keys() - moved
-        return [Difference("unlisted", name, f"not listed in {MANIFEST}") for name in sorted(names)]
+        names = self._strays - set(map(self._misplaced, self.hashes))
+        return [
+            Difference("unlisted", escaped(n), f"not listed in {MANIFEST}") for n in sorted(names)
+        ]
 
     def differences(self) -> list[Difference]:
         return sorted([*filter(None, map(self.difference, self.hashes)), *self.unlisted()])
 
-    def _absent(self) -> list[str]:
-        return [name for name in self.hashes if self.folder and not self.locate(name).is_file()]
+    @cached_property
+    def _strays(self) -> set[str]:
+        return set(files_to_list(self.folder) if self.folder else ()) - self.hashes.keys()
+
+    @cached_property
+    def _strays_by_look(self) -> dict[str, str]:
+        return {_look(name): name for name in self._strays}
+
+    def _misplaced(self, name: str) -> str | None:
+        """Finds a listed file under a name that looks the same, or at the top of the folder."""
+        twin = self._strays_by_look.get(_look(name))
+        if self._strays and (path := self.locate(name)).is_file():
+            # On macOS, both spellings open the same file.
+            return twin if twin and path.samefile(self.locate(twin)) else None
+        return twin or self._strays_by_look.get(_look(PurePosixPath(name).name))
 
     def _hash(self, name: str) -> str:
         if name not in self.found:
@@ -92,12 +115,13 @@ class Tree:
         return self.found[name]
 
     def _absence(self, name: str) -> Difference:
-        base = PurePosixPath(name).name
-        if self.folder and base not in self.hashes and (self.folder / base).is_file():
-            bytes_are = "the listed" if self._hash(base) == self.hashes[name] else "other"
-            cause = f"listed under this path, but it lies at {base}, with {bytes_are} bytes"
-            return Difference("misplaced", name, cause)
-        return Difference("missing", name, f"missing, though {MANIFEST} lists it")
+        if not (other := self._misplaced(name)):
+            return Difference("missing", name, f"missing, though {MANIFEST} lists it")
+        bytes_are = "the listed" if self._hash(other) == self.hashes[name] else "other"
+        cause = f"listed under this path, but it lies at {other}, with {bytes_are} bytes"
+        if _look(other) == _look(name):
+            cause += f"; the names differ in case or Unicode form: {name!a} and {other!a}"
+        return Difference("misplaced", name, cause)
 
     def _diagnosis(self, name: str, path: Path) -> Difference:
         cause = incompleteness(path)
@@ -113,6 +137,25 @@ class Tree:
         return Difference("changed", name, f"does not match its hash ({hashes}); {self.cure}")
 
 
+def _look(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def listed_hashes(folder: Path) -> dict[str, str]:
+    """Returns what the manifest of this folder, or of the run that it is the steps of, lists."""
+    if (folder / MANIFEST).is_file():
+        return read_manifest(folder / MANIFEST)
+    above = listed_hashes(folder.parent) if folder.name == STEPS else {}
+    return {n.removeprefix(f"{STEPS}/"): h for n, h in above.items() if n.startswith(f"{STEPS}/")}
+
+
+def verify_listed(folder: Path, wanted: Callable[[str], bool]) -> None:
+    """Verifies the wanted files among those that the folder's manifest lists, if it has one."""
+    tree = Tree(listed_hashes(folder), folder.joinpath, folder)
+    for name in filter(wanted, tree.hashes):
+        tree.verified(name)
+
+
 @dataclass(frozen=True)
 class File:
     tree: Tree
@@ -120,15 +163,17 @@ class File:
 
     @classmethod
     def loose(cls, path: Path) -> "File":
-        """Opens a file by its path. If a manifest beside it lists it, it must match that."""
+        """Opens a file by its path. It and its companions must match a manifest beside them."""
         if not path.is_file():
             raise AuditError(f"{path}: no such file")
         folder = path.parent
-        if (folder / MANIFEST).is_file() and path.name in (tree := Tree.of_folder(folder)).hashes:
-            return cls(tree, path.name)
-        patterns = ("*.py", CONFIG_FILE, TOKENIZER_FILE)
+        if path.name in (listed := listed_hashes(folder)):
+            return cls(Tree(listed, folder.joinpath, folder), path.name)
+        patterns = ("*.py", CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG)
         companions = [path, *(found for pattern in patterns for found in beside(path, pattern))]
-        return cls(Tree.as_it_stands(folder, [file.name for file in companions]), path.name)
+        tree = Tree.as_it_stands(folder, [file.name for file in companions])
+        tree.hashes |= {name: listed[name] for name in listed.keys() & tree.hashes}
+        return cls(tree, path.name)
 
     def sibling(self, name: str) -> "File":
         return File(self.tree, PurePosixPath(self.name).with_name(name).as_posix())

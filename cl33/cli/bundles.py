@@ -7,7 +7,7 @@ import typer
 
 from cl33.bundle import download
 from cl33.bundle.ledger import published_release
-from cl33.bundle.manifest import MANIFEST, files_to_list, read_manifest, write_manifest
+from cl33.bundle.manifest import MANIFEST, read_manifest, write_manifest
 from cl33.bundle.release import differences_from_pins, has_release_names
 from cl33.bundle.tree import Tree
 from cl33.cli.common import say
@@ -38,9 +38,7 @@ def verify(folder: Path) -> None:
 
 def manifest(folder: Path) -> None:
     """Rewrite a folder's SHA256SUMS and nothing else, and print what changed."""
-    if not folder.is_dir():
-        raise AuditError(f"{folder}: no such folder")
-    path, hashes = folder / MANIFEST, Tree.as_it_stands(folder, files_to_list(folder)).hashes
+    path, hashes = folder / MANIFEST, Tree.as_it_stands(folder).hashes
     if not hashes:
         raise AuditError(f"{folder}: holds no file to list")
     listed: dict[str, str] = {}

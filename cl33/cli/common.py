@@ -11,7 +11,7 @@ from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.bundle.folders import beside
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import File
-from cl33.errors import AuditError
+from cl33.errors import AuditError, escaped
 from cl33.report.notation import visible
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
@@ -74,7 +74,7 @@ def file_or_hub_name(typed: str) -> File | str:
 
 
 def say(line: str, error: bool = False) -> None:
-    typer.echo(visible(line), err=error)
+    typer.echo(visible(escaped(line)), err=error)
 
 
 def show(results: dict[str, Any], as_json: bool, lines: list[str]) -> None:

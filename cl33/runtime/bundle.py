@@ -11,7 +11,7 @@ from cl33 import paths
 from cl33.bundle.download import pinned_tree
 from cl33.bundle.files import read_text
 from cl33.bundle.hub_model import HubModel
-from cl33.bundle.ledger import Ledger, published_release, read_ledger
+from cl33.bundle.ledger import Ledger, published_ledger, published_release, read_ledger
 from cl33.bundle.manifest import LEDGER
 from cl33.bundle.overlap import overlap_caution
 from cl33.bundle.release import PUBLISHED, REFERENCE, folder_name, has_release_names
@@ -66,7 +66,8 @@ class Bundle:
             elif not own.exists() and not ledger:
                 raise AuditError(f"{own}: missing; pass --ledger, or write one with cl33 freeze")
         path = paths.PUBLISHED_LEDGER if ledger == PUBLISHED else Path(ledger or own).expanduser()
-        return cls(name, tree, read_ledger(path), path.absolute(), settings)
+        found = published_ledger() if path == paths.PUBLISHED_LEDGER else read_ledger(path)
+        return cls(name, tree, found, path.absolute(), settings)
 
     @cached_property
     def ledger_sha256(self) -> str:

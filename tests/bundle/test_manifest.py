@@ -1,4 +1,5 @@
 import hashlib
+import os
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from cl33.api import AuditError, verify
 from cl33.bundle.manifest import format_manifest, read_manifest
+from cl33.bundle.tree import File
 from tests.support import ROOT, cl33, flip_a_bit, rehash
 
 H = hashlib.sha256(b"x").hexdigest()
@@ -43,7 +45,7 @@ def test_every_dialect_reads_alike(tmp_path, text):
         (f"{H}  /etc/a\n".encode(), "line 1: /etc/a is not a path inside"),
         (f"{H}  a/../../b\n".encode(), "not a path inside"),
         (f"{H}  C:\\a\n".encode(), "not a path inside"),
-        pytest.param(b"#" * (1 << 20) + b"\n", "larger than the limit", id="huge"),
+        pytest.param(b"#" * (32 << 20) + b"\n", "larger than the limit", id="huge"),
     ],
 )
 def test_a_bad_manifest_is_refused_with_its_cause(tmp_path, data, cause):
@@ -81,6 +83,35 @@ def test_the_broken_revisions_faults_come_all_at_once_by_kind(tmp_path):
     ]
     result = cl33("verify", tmp_path)
     assert result.code == 1 and "7 differences" in result.out
+
+
+@pytest.mark.parametrize(("name", "shown"), [(b"a:b", "a:b"), (b"caf\xe9", r"caf\xe9")])
+def test_a_name_that_a_manifest_cannot_hold_is_shown_and_never_written(tmp_path, name, shown):
+    (tmp_path / "a").touch()
+    rehash(tmp_path)
+    (tmp_path / os.fsdecode(name)).touch()
+    cl33("manifest", tmp_path).assert_one_line(shown, "rename it")
+    assert [(found.kind, found.name) for found in verify(tmp_path)] == [("unlisted", shown)]
+
+
+@pytest.mark.parametrize("other", ["cafe\u0301", "CAFÉ"])
+def test_two_names_that_look_alike_are_one_difference(tmp_path, other):
+    (tmp_path / "SHA256SUMS").write_text(format_manifest({"café": H}), "utf-8")
+    (tmp_path / other).write_bytes(b"x")
+    (found,) = verify(tmp_path)
+    assert found.kind == "misplaced" and "Unicode form" in found.cause
+    assert ascii(other) in found.cause and "the listed bytes" in found.cause
+
+
+def test_a_manifest_covers_saved_steps_and_an_unlisted_checkpoints_config(tmp_path):
+    (tmp_path / "SHA256SUMS").write_text(format_manifest({"steps/1.pt": H, "config.json": H}))
+    (tmp_path / "steps").mkdir()
+    for name in ("steps/1.pt", "new.pt", "config.json"):
+        (tmp_path / name).write_bytes(b"y")
+    config = File.loose(tmp_path / "new.pt").sibling("config.json")
+    for file in (File.loose(tmp_path / "steps" / "1.pt"), config):
+        with pytest.raises(AuditError, match="does not match its hash"):
+            file.verified()
 
 
 def halve(path):
