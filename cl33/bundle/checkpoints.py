@@ -1,11 +1,11 @@
 """Checkpoint files, in our layout or a common trainer's: a state dict, a config and a step."""
 
-import json
 import pickle
 import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from cl33.allocator import give_back_freed_memory
 from cl33.bundle import safe_format
 from cl33.bundle.damage import cut_off_cause, incompleteness
-from cl33.bundle.files import MAX_TOML_BYTES, read_text, replacing
+from cl33.bundle.files import read_json, replacing
 from cl33.bundle.tree import CONFIG_FILE, File
 from cl33.errors import AuditError, IntegrityError, first_line
 
@@ -69,7 +69,7 @@ class Checkpoint:
         return {"step": self.known_step} | {k: v for k, v in pairs if type(v) is kinds.get(k)}
 
     def without_wrapper(self) -> "Checkpoint":
-        """Drops a first part that all keys share, such as the "model." of a Lightning module."""
+        """Drops a prefix that all keys share, such as the "model." of a Lightning module."""
         heads = {key.partition(".")[0] for key in self.state}
         if len(heads) > 1 or not all("." in key for key in self.state):
             return self
@@ -84,7 +84,11 @@ class Checkpoint:
 
     def not_finite(self) -> list[str]:
         """Names the tensors that hold a NaN or an infinity, apart from masks of −∞."""
-        # The scan below reads every page of the file, which can set the peak of an audit.
+        return self._not_finite
+
+    @cached_property
+    def _not_finite(self) -> list[str]:
+        # The scan below reads every page of the file, so the audit's memory can peak here.
         give_back_freed_memory()
 
         def is_mask(tensor: Tensor) -> bool:
@@ -109,18 +113,12 @@ def _section(holder: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def read_model(file: File) -> Checkpoint:
-    """Reads a model's checkpoint, and the config.json beside it, if the file is not complete."""
+    """Reads a model's checkpoint, with the config.json beside it unless it has a config itself."""
     checkpoint = read_checkpoint(file.verified(), file.name)
     beside = file.sibling(CONFIG_FILE)
     if beside.name not in file.tree.hashes or _section(checkpoint.metadata, *WHOLE_CONFIG_KEYS):
         return checkpoint
-    try:
-        config = json.loads(read_text(beside.verified(), MAX_TOML_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise AuditError(f"{beside.name}: not valid JSON: {first_line(error)}") from error
-    if not isinstance(config, dict):
-        raise AuditError(f"{beside.name}: must hold one JSON object of settings")
-    return replace(checkpoint, config_beside=config)
+    return replace(checkpoint, config_beside=read_json(beside.verified()))
 
 
 def read_checkpoint(path: Path, name: str) -> Checkpoint:
@@ -181,23 +179,19 @@ class without_initialising(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def with_tied_names(state: dict[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
-    """Gives a tied tensor all of its names in the module. A safetensors file stores only one."""
-    wanted = module.state_dict(keep_vars=True)
-    stored = {id(tensor): state[key] for key, tensor in wanted.items() if key in state}
-    return {key: stored[id(one)] for key, one in wanted.items() if id(one) in stored} | state
-
-
 def load_strictly(module: nn.Module, checkpoint: Checkpoint) -> None:
     """Uses the file's fp32 tensors without a copy, and widens those in half precision."""
-    widened: dict[tuple[int, torch.Size], Tensor] = {}  # so that tied tensors stay one
+    widened: dict[tuple[int, torch.Size], Tensor] = {}  # This keeps tied tensors tied.
     state = {
         key: widened.setdefault((tensor.data_ptr(), tensor.shape), tensor.float())
         if tensor.dtype in (torch.float16, torch.bfloat16)
         else tensor
         for key, tensor in checkpoint.state.items()
     }
-    state = with_tied_names(state, module)
+    # A safetensors file stores a tied tensor under only one of its names.
+    wanted = module.state_dict(keep_vars=True)
+    stored = {id(tensor): state[key] for key, tensor in wanted.items() if key in state}
+    state = {key: stored[id(one)] for key, one in wanted.items() if id(one) in stored} | state
     try:
         module.load_state_dict(state, strict=True, assign=True)
     except RuntimeError as error:

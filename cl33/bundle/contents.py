@@ -1,5 +1,7 @@
-"""Finds a folder's checkpoint, probe and slices where no ledger names them yet."""
+"""Finds a folder's checkpoint, probe and slices, before a ledger names them."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
@@ -7,6 +9,9 @@ from cl33.bundle.folders import is_hidden
 from cl33.bundle.manifest import inside_name
 from cl33.bundle.tree import STEPS, Tree
 from cl33.errors import AuditError
+
+# The Trainer of `transformers`, and `accelerate`, save these beside the weights.
+_TRAINER_STATE = re.compile(r"(.*/)?(optimizer|scheduler|scaler|rng_state)([_-]\d+)*\.\w+")
 
 
 def _preferred(names: list[str]) -> list[str]:
@@ -40,10 +45,13 @@ def find_weights(tree: Tree, checkpoint: Path | None, probe: Path | None) -> tup
     """Returns the model's file and the probe's. A probe is recognised by its name or its config."""
 
     def is_probe(name: str) -> bool:
-        config = read_checkpoint(tree.verified(name), name).config
-        return "probe" in name.lower() or config.get(ARCHITECTURE) == "Probe"
+        with suppress(AuditError):  # If it is chosen as the model, loading it gives the cause.
+            if read_checkpoint(tree.verified(name), name).config.get(ARCHITECTURE) == "Probe":
+                return True
+        return "probe" in name.lower()
 
     files = _visible(tree, ".pt", ".pth", ".ckpt", ".safetensors")
+    files = [name for name in files if not _TRAINER_STATE.fullmatch(name)]
     files = [name for name in files if not name.startswith(f"{STEPS}/")] or files
     probes = [_named(tree, probe)] if probe else list(filter(is_probe, _preferred(files)))
     probes = probes or [name for name in files if "probe" in name.lower()]

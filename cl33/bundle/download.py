@@ -52,7 +52,8 @@ def hub_file(repository: str, name: str, **options: Any) -> Path:
         return Path(hf_hub_download(repository, name, **options))
     except Exception as error:  # The client raises OSError, ValueError and its HTTP errors.
         cause = explain(error)
-        kind = Absent if cause in (NO_SUCH_FILE, OFFLINE) else AuditError
+        is_absent = cause in (NO_SUCH_FILE, OFFLINE) or options.get("local_files_only")
+        kind = Absent if is_absent else AuditError
         raise kind(f"{repository}: cannot download {name}: {cause}") from error
 
 
@@ -87,7 +88,7 @@ def pinned_tree(release: Release, force: bool = False) -> Tree:
 
 
 def fetch(release: Release, revision: str | None = None, force: bool = False) -> Tree:
-    """Downloads the whole release. Any revision but the pinned one is held to its own manifest."""
+    """Downloads the whole release. An unpinned revision is checked by its own manifest."""
     if revision in (None, release.revision):
         tree = pinned_tree(release, force)
         for name in tree.hashes:

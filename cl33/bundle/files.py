@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
 import re
@@ -22,6 +23,7 @@ from cl33.bundle.damage import LFS_CAUSE, LFS_POINTER
 from cl33.errors import AuditError, first_line
 
 MAX_TOML_BYTES = 1 << 20
+MAX_JSON_BYTES = 32 << 20
 # The time to parse a dotted key grows with the square of its parts. Our own keys have up to four.
 MAX_KEY_PARTS = 16
 # A file is written as ".<process id>.<its name>" first. This pattern matches the first part.
@@ -94,6 +96,16 @@ def _read(path: Path, take: Callable[[Any, int], str], limit: int | None) -> Gen
         raise AuditError(f"{path}: {cause}; save it as UTF-8") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise AuditError(f"{path}: {first_line(error)}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"{path}: not valid JSON: {first_line(error)}") from error
+    if not isinstance(found, dict):
+        raise AuditError(f"{path}: must hold one JSON object of settings")
+    return found
 
 
 def validate(schema: type[Schema], data: Any, origin: object) -> Schema:

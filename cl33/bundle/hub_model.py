@@ -1,7 +1,6 @@
-"""A plain model on the Hub that a ledger names, pinned by its commit and its weights' hash."""
+"""The files of a `transformers` model, on the Hub or in a folder, and a ledger's pin of them."""
 
 import hashlib
-import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cl33.bundle.download import Absent, hub_file
-from cl33.bundle.files import read_text
-from cl33.bundle.manifest import sha256
+from cl33.bundle.files import read_json
+from cl33.bundle.manifest import MANIFEST, sha256
+from cl33.bundle.tree import CONFIG_FILE
 from cl33.errors import AuditError, ManifestMismatch
 
 # `transformers` loads the first of these that a model has. An index lists the weights' shards.
@@ -20,6 +20,60 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_FILE = "adapter_config.json"
+
+
+def shards(weights: Path) -> list[str]:
+    """Returns the names of the files that hold the tensors. `weights` is one of WEIGHT_FILES."""
+    if weights.suffix != ".json":
+        return [weights.name]
+    return sorted(set(read_json(weights).get("weight_map", {}).values()))
+
+
+def download_model(repository: str, revision: str | None) -> Path:
+    """Downloads one commit's config and weights, and returns the weights' file or their index.
+
+    `transformers` then loads that folder. Given a name on the Hub, it would ask for a pull request
+    in the owner's repository, to convert a .bin file.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    outages: list[AuditError] = []
+    commit: str | None = None
+
+    def first_of(*names: str) -> Path | AuditError:
+        absent: list[AuditError] = []
+        for name in names:
+            # The cache remembers a 404. After an outage only the cache is asked, to wait just once.
+            is_known = try_to_load_from_cache(repository, name, revision=commit) if commit else None
+            options = {
+                "revision": commit or revision,
+                "local_files_only": bool(is_known or outages),
+            }
+            try:
+                return hub_file(repository, name, **options)
+            except AuditError as error:
+                (absent if isinstance(error, Absent) else outages).append(error)
+        return [*outages, *absent][0]
+
+    if isinstance(config := first_of(CONFIG_FILE, ADAPTER_FILE), AuditError):
+        raise config
+    commit = config.parent.name
+    weights = first_of(*WEIGHT_FILES)
+    for name in (ADAPTER_FILE, MANIFEST):
+        first_of(name)
+    refuse_adapter(config.parent, repository)
+    if isinstance(weights, AuditError):
+        raise weights
+    for name in shards(weights):
+        hub_file(repository, name, revision=commit)
+    return weights
+
+
+def refuse_adapter(folder: Path, name: str) -> None:
+    if (folder / ADAPTER_FILE).exists():
+        cure = "merge it into the weights, with peft's merge_and_unload"
+        raise AuditError(f"{name}: holds a LoRA or other adapter ({ADAPTER_FILE}); {cure}")
 
 
 class Found(NamedTuple):
@@ -46,27 +100,15 @@ class HubModel:
 
     @cached_property
     def verified(self) -> Found:
-        """Downloads the weights, and holds them against the pin."""
+        """Downloads the weights, and checks them against the pin."""
         if self.pins_required and not self.is_pinned:
             cure = "cl33 freeze writes them into the ledger"
             raise AuditError(f"{self}: needs a commit as its revision, and a sha256; {cure}")
-        path = self._weights()
+        path = download_model(self.repository, self.revision)
+        digest = "".join(sha256(path.parent / name) for name in shards(path))
         if path.suffix == ".json":
-            shards = sorted(set(json.loads(read_text(path))["weight_map"].values()))
-            files = (hub_file(self.repository, one, revision=path.parent.name) for one in shards)
-            digest = hashlib.sha256("".join(map(sha256, files)).encode()).hexdigest()
-        else:
-            digest = sha256(path)
+            digest = hashlib.sha256(digest.encode()).hexdigest()
         if self.sha256 not in (None, digest):
             hashes = f"sha256 {digest[:12]}..., pinned {(self.sha256 or '')[:12]}..."
             raise ManifestMismatch(f"{self}: its weights do not match the ledger's pin ({hashes})")
         return Found(path.parent.name, path.name.removesuffix(".index.json"), digest)
-
-    def _weights(self) -> Path:
-        errors = []
-        for name in WEIGHT_FILES:
-            try:
-                return hub_file(self.repository, name, revision=self.revision)
-            except Absent as error:
-                errors.append(error)
-        raise errors[0]

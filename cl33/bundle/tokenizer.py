@@ -4,6 +4,7 @@ GPT-2's is loaded by `tokenizers` itself, because `transformers` would import to
 """
 
 import hashlib
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,17 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from cl33.bundle.download import explain, hub_file
-from cl33.bundle.files import read_text
+from cl33.bundle.files import read_json, read_text
 from cl33.bundle.peer import require_complete_files, split_revision
 from cl33.bundle.tokenising import PIECE_CHARACTERS, tokenise
-from cl33.bundle.tree import TOKENIZER_FILE as TOKENIZER_FILE
+from cl33.bundle.tree import TOKENIZER_CONFIG, TOKENIZER_FILE, verify_listed
 from cl33.errors import AuditError, first_line
 
 TOKENIZER = "openai-community/gpt2"
 END_OF_TEXT = 50256
 VOCABULARY = 50257
 MAX_PADDED_VOCABULARY = 50432
-# A tokenizer's file does not say which special token ends a document. These are the usual ones.
+# Where no config names the end token, it is the first of these that is a special token.
 SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # The hash of GPT-2's tokens, in the order of their ids and joined by line feeds.
 GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"
@@ -39,7 +40,7 @@ def is_gpt2(tokenizer: Tokenizer) -> bool:
 
 
 def digest(tokenizer: Tokenizer) -> str:
-    """Hashes all that decides how this tokenizer cuts a text."""
+    """Hashes the tokenizer's whole definition."""
     return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
 
 
@@ -54,55 +55,87 @@ def load_tokenizer() -> Tokenizer:
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    text = read_text(path)
+    """Reads a tokenizer.json, and the name of its end token from the config beside it."""
+    text, config = read_text(path), path.with_name(TOKENIZER_CONFIG)
+    end = read_json(config).get("eos_token") if config.is_file() else None
     try:
-        return _for_plain_text(Tokenizer.from_str(text))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises no narrower class.
         raise AuditError(f"{path}: not a tokenizer, or cut off: {first_line(error)}") from error
+    return _for_plain_text(tokenizer, end.get("content") if isinstance(end, dict) else end)
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, str]:
+    """Returns the text of each file that `read_tokenizer` needs to give this tokenizer back."""
+    end = getattr(tokenizer, "eos_token", None)
+    config = {TOKENIZER_CONFIG: json.dumps({"eos_token": end})} if end else {}
+    return {TOKENIZER_FILE: tokenizer.to_str()} | config
 
 
 def pretrained_tokenizer(model: str) -> Any:
-    """Loads a Hub model's tokenizer as `transformers` does, from whatever files it ships."""
+    """Loads the tokenizer of a folder or a Hub model as `transformers` does, from any layout."""
     from transformers import AutoTokenizer
 
     name, revision = split_revision(model)
+    _verify(Path(name))
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     try:
-        loaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(name, **options)
         size = loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False)
     except Exception as error:  # Transformers passes on the errors of the Hub client.
         require_complete_files(model)
         raise AuditError(f"{model}: cannot load its tokenizer: {explain(error)}") from error
     if size <= len(loaded.all_special_ids) + 1:  # From no files, transformers makes an empty one.
         raise AuditError(f"{model}: has no tokenizer files")
+    _stop_sampling(loaded.backend_tokenizer)
     return loaded
 
 
 def tokenizer_of(model: str) -> Tokenizer:
-    return _for_plain_text(pretrained_tokenizer(model).backend_tokenizer)
+    loaded = pretrained_tokenizer(model)
+    return _for_plain_text(loaded.backend_tokenizer, loaded.eos_token)
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """Loads a tokenizer.json, the one in a folder, or that of a model on the Hub."""
+    """Loads a tokenizer.json, the tokenizer in a folder, or that of a model on the Hub."""
     for path in (Path(name), Path(name, TOKENIZER_FILE)):
         if path.is_file():
+            _verify(path.parent)
             return read_tokenizer(path)
     if name.endswith(".json"):
         raise AuditError(f"{name}: no such file")
     return tokenizer_of(name)
 
 
+def _verify(folder: Path) -> None:
+    verify_listed(
+        folder, lambda name: "/" not in name and name.endswith((".json", ".txt", ".model"))
+    )
+
+
 def separator(tokenizer: Tokenizer) -> int | None:
-    """Returns the token that stands between two documents, if the tokenizer has one."""
-    found = map(tokenizer.token_to_id, SEPARATORS)
+    """Returns the id that ends a document, if the tokenizer has one."""
+    special = {one.content for one in tokenizer.get_added_tokens_decoder().values() if one.special}
+    names = [getattr(tokenizer, "eos_token", None), *(one for one in SEPARATORS if one in special)]
+    found = (tokenizer.token_to_id(name) for name in names if isinstance(name, str))
     return next((token for token in found if token is not None), None)
 
 
-def _for_plain_text(tokenizer: Tokenizer) -> Tokenizer:
+def _for_plain_text(tokenizer: Tokenizer, eos_token: str | None) -> Tokenizer:
     """Users' text stays text: a typed "<|endoftext|>" is 13 characters, not the separator."""
     tokenizer.encode_special_tokens = True
+    tokenizer.eos_token = eos_token  # The library has no such field, so `separator` reads ours.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    _stop_sampling(tokenizer)
     return tokenizer
+
+
+def _stop_sampling(tokenizer: Tokenizer) -> None:
+    """Turns off BPE dropout and Unigram sampling, which give other ids on every call."""
+    for setting in ("dropout", "alpha"):
+        if getattr(tokenizer.model, setting, None):
+            setattr(tokenizer.model, setting, None)
 
 
 def start_token(tokenizer: Tokenizer) -> int | None:

@@ -17,7 +17,6 @@ from cl33.bundle.checkpoints import (
     NO_CONFIG,
     Checkpoint,
     load_strictly,
-    with_tied_names,
     without_initialising,
 )
 from cl33.bundle.files import validate
@@ -36,7 +35,7 @@ def has_our_tensors(checkpoint: Checkpoint) -> bool:
 
 
 def _model_settings(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out a trainer's own settings. A near miss of one of ours stays, and is refused."""
+    """Leaves out a trainer's own settings. A misspelling of one of ours stays, to be refused."""
     fields = LMConfig.model_fields
     if not settings.keys() & fields:
         raise AuditError(f"{checkpoint.name}: {NO_CONFIG}")
@@ -69,18 +68,16 @@ def _require_layers(checkpoint: Checkpoint, layers: int) -> None:
 
 
 def _checked_skeleton(build: Callable[[], Module], checkpoint: Checkpoint) -> Module:
-    """Builds a module on the meta device, and requires a stored tensor of each of its shapes."""
+    """Builds a module on the meta device, checks the shapes, and loads the tensors into it."""
     try:
         with torch.device("meta"), without_initialising():
             skeleton = build()
     except (RuntimeError, TypeError, ValueError, OverflowError) as error:
         raise _misfit(checkpoint, "it asks for sizes that no tensor can have") from error
-    state = with_tied_names(checkpoint.state, skeleton)
     for key, tensor in skeleton.state_dict().items():
-        if key not in state:
-            raise _misfit(checkpoint, f"{key} is missing")
-        if (stored := state[key].shape) != tensor.shape:
+        if (stored := checkpoint.state.get(key, tensor).shape) != tensor.shape:
             raise _misfit(checkpoint, f"{key} should be {[*tensor.shape]}, and is {[*stored]}")
+    load_strictly(skeleton, checkpoint)
     return skeleton
 
 
@@ -89,9 +86,7 @@ def own_probe(checkpoint: Checkpoint, device: torch.device) -> Probe:
     config = validate(ProbeConfig, settings, checkpoint.name)
     if config.activation not in ACTIVATIONS:
         raise IntegrityError(f"{checkpoint.name}: unknown activation {config.activation}")
-    probe = _checked_skeleton(lambda: Probe(config), checkpoint)
-    load_strictly(probe, checkpoint)
-    return probe.to(device)
+    return _checked_skeleton(lambda: Probe(config), checkpoint).to(device)
 
 
 class OwnBinding(NativeBinding):
@@ -100,16 +95,14 @@ class OwnBinding(NativeBinding):
 
         name, settings = _stored_config(checkpoint, designs.STORED_DESIGNS, "language model")
         config = validate(LMConfig, _model_settings(checkpoint, settings), checkpoint.name)
-        design, source = (
-            designs.STORED_DESIGNS[name],
-            "config" if ARCHITECTURE in checkpoint.config else "tensors",
-        )
+        design = designs.STORED_DESIGNS[name]
+        source = "config" if ARCHITECTURE in checkpoint.config else "tensors"
         if has_our_tensors(checkpoint):
             checkpoint = checkpoint.without_wrapper()
         _require_layers(checkpoint, config.layers + (design == "plain"))
-        _checked_skeleton(lambda: designs.build(design, config), checkpoint)
-        # The skeleton cannot be used, as a checkpoint does not store the rotary frequencies.
+        loaded = _checked_skeleton(lambda: designs.build(design, config), checkpoint)
+        # A checkpoint does not store the rotary frequencies, so the skeleton still lacks them.
         with without_initialising():
             model = designs.build(design, config)
-        load_strictly(model, checkpoint)
+        model.load_state_dict(loaded.state_dict(), assign=True)
         super().__init__(model, device, f"cl33's own {name}, by the checkpoint's {source}")

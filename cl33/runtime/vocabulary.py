@@ -16,7 +16,6 @@ from cl33.bundle.ledger import published_release
 from cl33.bundle.slices import Slice
 from cl33.bundle.tokenizer import (
     TOKENIZER,
-    TOKENIZER_FILE,
     VOCABULARY,
     is_gpt2,
     is_gpt2_sized,
@@ -24,6 +23,7 @@ from cl33.bundle.tokenizer import (
     read_tokenizer,
     tokenizer_of,
 )
+from cl33.bundle.tree import TOKENIZER_CONFIG, TOKENIZER_FILE, File
 from cl33.errors import AuditError, Unsupported
 from cl33.runtime.passes import Passes
 from cl33.runtime.weights import Weights
@@ -35,13 +35,34 @@ NAMING_KEYS = ("tokenizer", "tokenizer_name")
 
 def own_tokenizer(weights: Weights) -> Tokenizer | None:
     """Returns the tokenizer that comes with the model's files, if one does."""
+    return weights.once("tokenizer", lambda: _load(weights))
+
+
+def _load(weights: Weights) -> Tokenizer | None:
     source = weights.source
-    if isinstance(source, str):
-        return weights.once("tokenizer", lambda: tokenizer_of(source))
-    file, tree = source.sibling(TOKENIZER_FILE), source.tree
-    if file.name not in tree.hashes and not (tree.folder and (tree.folder / file.name).is_file()):
-        return None
-    return weights.once("tokenizer", lambda: read_tokenizer(file.verified()))
+    tokenizer = tokenizer_of(source) if isinstance(source, str) else _beside(source)
+    if tokenizer is not None and not tokenizer.eos_token:  # The model's config may still name it.
+        if isinstance(source, str):
+            end = getattr(weights.binding.model, "end_of_text", None)
+        else:
+            end = weights.checkpoint.config.get("eos_token_id")
+        if isinstance(end, int) and 0 <= end < tokenizer.get_vocab_size():
+            tokenizer.eos_token = tokenizer.id_to_token(end)
+    return tokenizer
+
+
+def _beside(checkpoint: File) -> Tokenizer | None:
+    tree = checkpoint.tree
+
+    def exists(file: File) -> bool:
+        return file.name in tree.hashes or bool(tree.folder and (tree.folder / file.name).is_file())
+
+    files = filter(exists, map(checkpoint.sibling, (TOKENIZER_FILE, TOKENIZER_CONFIG)))
+    paths = [file.verified() for file in files]
+    if paths and paths[0].name == TOKENIZER_FILE:
+        return read_tokenizer(paths[0])
+    # An older layout, such as vocab.json with merges.txt, has only the config in common.
+    return tokenizer_of(str(paths[0].parent)) if paths else None
 
 
 def _named_tokenizer(weights: Weights) -> str | None:

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.files, self.downloaded = {}, set()
+        self.files, self.downloaded, self.asked = {}, set(), []
         self.status, self.cut_off = 200, None
         self.url = f"http://127.0.0.1:{self.server_port}"
 
@@ -27,6 +27,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.asked.append(path)
         if hub.status != 200:
             return self.answer(hub.status)
         if "/tree/" in path:
@@ -37,11 +38,13 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(entries).encode())
         if path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in hub.files]
-            about = {"id": "a/b", "sha": path.rpartition("/")[2], "siblings": siblings}
+            revision = path.partition("/revision/")[2].replace("main", "") or "1" * 40
+            about = {"id": "a/b", "sha": revision, "siblings": siblings}
             return self.answer(200, json.dumps(about).encode())
         revision, _, name = path.partition("/resolve/")[2].partition("/")
+        revision = "1" * 40 if revision == "main" else revision
         if name not in hub.files:
-            return self.answer(404)
+            return self.answer(404, **{"X-Repo-Commit": revision, "X-Error-Code": "EntryNotFound"})
         data = hub.files[name]
         headers = {"X-Repo-Commit": revision, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         self.answer(200, data, **headers)

@@ -4,11 +4,13 @@ import errno
 import hashlib
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pytest
 import tomlkit
+import torch
 from huggingface_hub import constants, file_download
 from pyarrow import parquet
 
@@ -16,6 +18,7 @@ from cl33 import paths
 from cl33.api import AuditError
 from cl33.bundle.ledger import Dataset
 from cl33.bundle.text import wikitext_slice
+from tests import families
 from tests.bundle.hub import Hub
 from tests.support import CHAT, PROSE, audit, cl33, flip_a_bit, rehash
 
@@ -56,6 +59,28 @@ def hub(server, foreign, tmp_path, monkeypatch):
     (tmp_path / "pins.toml").write_text(tomlkit.dumps(ledger), "utf-8")
     monkeypatch.setattr(paths, "PUBLISHED_LEDGER", tmp_path / "pins.toml")
     return server
+
+
+def test_a_bin_model_is_only_read_and_loads_again_while_the_hub_is_down(server, tmp_path):
+    folder = Path(families.save(tmp_path / "m", network := families.llama(), "gpt2"))
+    (folder / "model.safetensors").unlink()
+    torch.save(network.state_dict(), folder / "pytorch_model.bin")
+    server.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    (tmp_path / "t.txt").write_text(families.PROSE, "utf-8")
+
+    def score(model):
+        return cl33("perplexity", "--model", model, "--text-file", tmp_path / "t.txt", "--json")
+
+    right = score(folder).json["ppl"]
+    assert score("a/b").json["ppl"] == right
+    assert not [path for path in server.asked if "commits" in path or "discussions" in path]
+    server.status = 503
+    assert score("a/b").json["ppl"] == right
+    server.status, server.files["adapter_config.json"] = 200, b"{}"
+    score("a/tuned").assert_one_line("a/tuned", "adapter")
+    server.shutdown()
+    server.server_close()
+    assert score("a/b").json["ppl"] == right
 
 
 def test_core_fetches_only_what_it_needs_and_pinned_code_needs_no_flag(hub):

@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from cl33.bundle.checkpoints import read_model
 from cl33.bundle.tree import File
-from tests.support import CHAT, FROZEN, audit, cl33
+from cl33.models.lm import OperatorLM
+from tests.support import CHAT, FROZEN, TINY, audit, cl33
 
 
 def nanogpt(folder, state, config):
@@ -23,11 +25,20 @@ def nanogpt(folder, state, config):
 
 
 def lightning(folder, state, config):
+    """The keys are those that Lightning 2.6 writes."""
+    best = {"best_model_score": torch.ones(()), "best_k_models": {"a.ckpt": torch.ones(())}}
     contents = {
-        "state_dict": {f"model.{key}": one for key, one in state.items()},
+        "epoch": 0,
         "global_step": 80,
+        "pytorch-lightning_version": "2.6.6",
+        "state_dict": {f"model.{key}": one for key, one in state.items()},
+        "loops": {"fit_loop": {"state_dict": {}}},
+        "callbacks": {"ModelCheckpoint{'monitor': 'loss'}": best},
+        "optimizer_states": [{"state": {0: {"exp_avg": torch.ones(2, 2)}}, "param_groups": []}],
+        "lr_schedulers": [],
+        "hparams_name": "kwargs",
+        "hyper_parameters": {"config": config, "lr": 1e-3},
     }
-    contents |= {"hyper_parameters": {"config": config, "lr": 1e-3}, "optimizer_states": [{}]}
     torch.save(contents, folder / "epoch=0-step=80.ckpt")
     return folder / "epoch=0-step=80.ckpt"
 
@@ -65,6 +76,27 @@ def test_our_model(save, ours, tiny, tmp_path):
     assert cl33("freeze", tmp_path).code == 0
     result = audit(tmp_path, "-k", "native or lm-")
     assert result.code == 0 and ("lm-step" in result.rows) == (save in (nanogpt, lightning))
+
+
+def test_a_checkpoint_folder_that_the_real_trainer_wrote(ours, tiny, tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = OperatorLM(TINY)
+            self.model.load_state_dict(ours[0])
+
+        def forward(self, ids):
+            return {"loss": self.model(ids).sum()}
+
+    options = {"max_steps": 1, "learning_rate": 0.0, "use_cpu": True, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(tmp_path, **options)
+    with torch.enable_grad():
+        transformers.Trainer(Wrapper(), arguments, train_dataset=[{"ids": [1, 2]}]).train()
+    folder = tmp_path / "checkpoint-1"
+    (folder / "config.json").write_text(json.dumps(ours[1]))
+    rows = shutil.copy(tiny / "frozen.npy", folder)
+    assert (folder / "optimizer.pt").exists() and cl33("freeze", folder).code == 0
+    assert figures(folder / "model.safetensors", rows) == figures(tiny / "lm.pt", rows)
 
 
 @pytest.mark.parametrize("save", [lightning, safetensors])

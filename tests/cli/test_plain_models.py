@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from cl33.bundle.checkpoints import save_checkpoint
+from cl33.bundle.tokenizer import named_tokenizer, separator
 from cl33.models.lm import OperatorLM
 from tests.families import FAMILIES, PROSE, SIZES, VOCABULARY, llama, save, tokenizer_of
-from tests.support import TINY, cl33
+from tests.support import TINY, cl33, flip_a_bit, rehash
 
 SHORT = "the ሰላ  ﬁ work."
 ARCHITECTURES = {
@@ -93,7 +95,7 @@ def test_a_masked_lm_gets_no_perplexity(perplexity, tmp_path, architecture):
         ({"intermediate_size": 10**9}, "parameters, and its files hold"),
         ({"intermediate_size": 32}, "its config asks for [16, 32]"),
         ({"num_hidden_layers": 3}, "it has no model.layers.2"),
-        ({"num_hidden_layers": 1}, "too few layers"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1."),
         ({"is_encoder_decoder": True}, "encoder with a decoder"),
     ],
 )
@@ -101,6 +103,65 @@ def test_a_config_that_does_not_fit_its_tensors_gets_one_line(perplexity, tmp_pa
     path = Path(save(tmp_path / "m", llama(), "gpt2"), "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     perplexity(path.parent).assert_one_line(cause)
+
+
+@pytest.mark.parametrize(
+    ("key", "declared", "is_harmless"),
+    [
+        ("model.layers.0.self_attn.q_proj.bias", {}, False),
+        ("model.layers.0.mlp.up_proj.weight_scale", {}, False),
+        ("model.layers.2.eh_proj.weight", {}, False),
+        ("model.layers.2.eh_proj.weight", {"num_nextn_predict_layers": 1}, True),
+        ("model.layers.3.eh_proj.weight", {"num_nextn_predict_layers": 1}, False),
+        ("model.layers.0.attn.masked_bias", {}, True),
+        ("v_head.summary.weight", {}, True),
+    ],
+)
+def test_a_tensor_that_is_not_loaded_is_refused_unless_scoring_never_uses_it(
+    perplexity, tmp_path, key, declared, is_harmless
+):
+    folder = Path(save(tmp_path / "m", llama(**declared), "gpt2"))
+    right, path = perplexity(folder).json, folder / "model.safetensors"
+    tensors = {name: one.clone() for name, one in load_file(path).items()}
+    save_file(tensors | {key: torch.ones(16)}, path, {"format": "pt"})
+    if is_harmless:
+        assert perplexity(folder).json == right
+    else:
+        perplexity(folder).assert_one_line(key)
+
+
+def test_an_adapter_other_weights_and_a_stale_manifest_are_refused(perplexity, tmp_path):
+    folder = Path(save(tmp_path / "m", network := llama(), "gpt2"))
+    torch.save(network.half().state_dict(), folder / "pytorch_model.bin")
+    rehash(folder)
+    assert perplexity(folder).code == 0
+    flip_a_bit(folder / "model.safetensors")
+    perplexity(folder).assert_one_line("model.safetensors", "hash")
+    (folder / "SHA256SUMS").unlink()
+    network.lm_head.weight.data *= 2
+    torch.save(network.state_dict(), folder / "pytorch_model.bin")
+    perplexity(folder).assert_one_line("pytorch_model.bin", "other weights")
+    (folder / "adapter_config.json").write_text("{}")
+    perplexity(folder).assert_one_line("adapter_config.json")
+
+
+def test_a_tokenizer_is_repeatable_and_ends_with_the_token_that_is_named(tmp_path):
+    made = tokenizer_of("gpt2")
+    made.model.dropout = 0.9
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=made, eos_token="<turn>")
+    wrapped.save_pretrained(tmp_path)
+    loaded = named_tokenizer(str(tmp_path))
+    assert loaded.encode(PROSE).ids == tokenizer_of("gpt2").encode(PROSE).ids
+    assert separator(loaded) == made.token_to_id("<turn>") != separator(made)
+
+
+def test_a_tokenizer_beside_a_checkpoint_needs_no_tokenizer_json(perplexity, tmp_path):
+    config = TINY.model_copy(update={"vocab_size": VOCABULARY})
+    save_checkpoint(tmp_path / "lm.pt", OperatorLM(config), config, 1)
+    tokenizer_of("gpt2").model.save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    found = perplexity(tmp_path / "lm.pt", SHORT).json
+    assert found["tokens"] == len(tokenizer_of("gpt2").encode(SHORT)) - 1
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
