@@ -6,7 +6,8 @@ from typing import Any
 
 from cl33.bundle.files import copy_file
 from cl33.bundle.ledger import Release
-from cl33.bundle.manifest import MANIFEST, sha256
+from cl33.bundle.manifest import MANIFEST
+from cl33.bundle.outputs import check_outputs, not_copies
 from cl33.bundle.tree import Tree
 from cl33.errors import AuditError, first_line
 
@@ -105,10 +106,8 @@ def fetch(release: Release, revision: str | None = None, force: bool = False) ->
 
 def copy_out(snapshot: Path, folder: Path) -> None:
     """Copies the files that the snapshot links to. It never overwrites a file of the user's."""
-    names = [path.relative_to(snapshot) for path in snapshot.rglob("*") if path.is_file()]
-    for name in names:
-        if (folder / name).exists() and sha256(folder / name) != sha256(snapshot / name):
-            raise AuditError(f"{folder / name}: exists with other bytes; move it away first")
-    for name in names:
-        if not (folder / name).exists():
-            copy_file(snapshot / name, folder / name)
+    files = (path for path in snapshot.rglob("*") if path.is_file())
+    wanted = not_copies(folder, (str(path.relative_to(snapshot)) for path in files), snapshot)
+    check_outputs(wanted, if_exists="it has other bytes, so move it away first")
+    for path in wanted:
+        copy_file(snapshot / path.relative_to(folder), path)

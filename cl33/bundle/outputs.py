@@ -1,5 +1,6 @@
 """The one guard against overwriting. A command calls it before it does any work."""
 
+import filecmp
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,11 +11,14 @@ from cl33.bundle.manifest import LEDGER, MANIFEST, read_manifest
 from cl33.errors import AuditError
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
+def check_outputs(
+    outputs: Iterable[Path | None], inputs: Iterable[Path | None] = (), *, if_exists: str = ""
+) -> None:
     """Refuses an output that is an input, a bundle's file or another output, or is not writable.
 
     Links are followed, and None is skipped. An input that is a folder stands for every file in it
-    but our own reports. A pipe or a device, such as /dev/null, is always a good output.
+    but our own reports. A pipe or a device, such as /dev/null, is always a good output. With
+    `if_exists`, every existing file is refused, and that text tells the user what to do.
     """
     read = {_identity(path) for path in inputs if path}
     written = set()
@@ -22,18 +26,29 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] 
         target, identity = Path(os.path.realpath(path)), _identity(path)
         if path.exists() and not path.is_file() and not path.is_dir():
             continue
+        if if_exists and path.exists():
+            raise AuditError(f"{path}: exists; {if_exists}")
         in_input = path.is_file() and not read.isdisjoint(map(_identity, target.parents))
         if identity in read or (in_input and not is_report(path)):
             raise AuditError(f"{path}: would be overwritten, and is an input of this run")
         if identity in written:
             raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
-        if identity in map(_identity, _bundle_files(path.absolute(), target)):
+        if not if_exists and identity in map(_identity, _bundle_files(path.absolute(), target)):
             raise AuditError(f"{path}: would be overwritten, and is a file of a bundle")
         parent = next(folder for folder in target.parents if folder.exists())
         is_read_only = path.exists() and not os.access(path, os.W_OK)
         if path.is_dir() or is_read_only or not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise AuditError(f"{path}: cannot write a file there")
         written.add(identity)
+
+
+def not_copies(folder: Path, names: Iterable[str], *sources: Path) -> list[Path]:
+    """Returns these files of `folder`, apart from those that a source folder has byte for byte."""
+
+    def is_copy(name: str, source: Path) -> bool:
+        return bool(filecmp.cmpfiles(folder, source, [name], shallow=False)[0])
+
+    return [folder / name for name in names if not any(is_copy(name, one) for one in sources)]
 
 
 def _identity(path: Path) -> object:

@@ -1,14 +1,16 @@
-"""Finds rows that share long runs of tokens, as near copies and shifted copies do."""
+"""Finds long runs of tokens that two texts share, as near copies and shifted copies do."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cl33.bundle.slices import Slice
+from cl33.bundle.slices import Ids, Slice
 
 # A shared run counts from this length, or from half a row if that is shorter.
 LONG_RUN = 64
 # Shorter runs than this repeat by chance.
 SHORTEST_RUN = 8
+# A long stream is hashed this many tokens at a time, to bound the memory.
+BLOCK = 1 << 20
 _BASE = 0x9E3779B97F4A7C15
 
 
@@ -34,7 +36,22 @@ def overlap_caution(rows: Slice, others: list[Slice]) -> str:
     )
 
 
-def _run_hashes(ids: NDArray[np.int32], length: int) -> NDArray[np.uint64]:
+def without_shared_runs(stream: Ids, rows: Slice) -> Ids:
+    """Returns the stream (tokens,) without every long run that also occurs in one of the rows."""
+    time = rows.ids.shape[1]
+    length = min(max(time // 2, SHORTEST_RUN), LONG_RUN, time)
+    known = np.unique(_run_hashes(rows.ids, length))
+    keep = np.ones(len(stream), bool)
+    for first in range(0, len(stream) - length + 1, BLOCK):
+        runs = _run_hashes(stream[None, first : first + BLOCK + length - 1], length)[0]
+        nearest = known[np.searchsorted(known, runs).clip(max=len(known) - 1)]
+        starts = first + np.flatnonzero(nearest == runs)
+        for offset in range(length):
+            keep[starts + offset] = False
+    return stream[keep]
+
+
+def _run_hashes(ids: Ids, length: int) -> NDArray[np.uint64]:
     """Returns a hash of each run of `length` ids, (rows, time − length + 1), in linear time.
 
     It is a polynomial modulo 2⁶⁴, so a run's sum is the difference of two prefix sums.

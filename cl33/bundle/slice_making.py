@@ -3,21 +3,18 @@
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from cl33.bundle.documents import MAX_TEXT_BYTES, read_documents
 from cl33.bundle.files import replacing
 from cl33.bundle.folders import find_documents
-from cl33.bundle.slices import read_slice
+from cl33.bundle.slices import Ids
 from cl33.bundle.tokenizer import encode, load_tokenizer, separator
 from cl33.errors import AuditError
 
 FROZEN, HELDOUT = "frozen.npy", "heldout.npz"
 # By default the sources share this many rows between them.
 FROZEN_ROWS, HELDOUT_ROWS = 12, 48
-
-Ids = NDArray[np.uint16 | np.int32]
 TOKENISED_TOGETHER = 64
 
 
@@ -39,10 +36,9 @@ def read_sources(
     """Tokenises a file, or a folder of them whose subfolders are the sources."""
     texts: dict[str, list[str]] = {}
     for file in [path] if path.is_file() else find_documents(path):
+        source = next(iter(file.relative_to(path).parts[:-1]), "text")
         if found := read_documents(file, column, MAX_TEXT_BYTES):
-            texts.setdefault(next(iter(file.relative_to(path).parts[:-1]), "text"), []).extend(
-                found
-            )
+            texts.setdefault(source, []).extend(found)
     if not texts:
         raise AuditError(f"{path}: neither a file of text nor a folder with such files")
     return {name: np.concatenate(document_ids(some, tokenizer)) for name, some in texts.items()}
@@ -78,14 +74,6 @@ def cut_slices(
         frozen_rows.append(rows[chosen])
         heldout_rows[source] = np.delete(rows, chosen, axis=0)[:, :-1]
     return np.concatenate(frozen_rows), heldout_rows
-
-
-def require_no_other_slices(folder: Path, frozen: Ids, heldout: dict[str, Ids]) -> None:
-    """Refuses to lose a slice. One with these very rows is from a killed run of this command."""
-    for name, ids in ((FROZEN, frozen), (HELDOUT, np.concatenate(list(heldout.values())))):
-        path = folder / name
-        if path.exists() and not np.array_equal(read_slice(path, str(path)).ids, ids):
-            raise AuditError(f"{path}: exists with other rows; move it away to make it again")
 
 
 def write_slices(folder: Path, frozen: Ids, heldout: dict[str, Ids]) -> None:

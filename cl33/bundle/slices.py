@@ -22,6 +22,8 @@ MAX_ID = 2**31 - 1
 SAMPLED_ROWS, SAMPLED_A_SOURCE = 4, 2
 NPZ_KEYS = ("ids", "src_id", "sources")
 
+Ids = NDArray[np.uint16 | np.int32]
+
 
 @dataclass(frozen=True, eq=False)
 class Slice:

@@ -121,10 +121,15 @@ def separator(tokenizer: Tokenizer) -> int | None:
     return next((token for token in found if token is not None), None)
 
 
+def name_separator(tokenizer: Tokenizer, token: str | None) -> None:
+    """`tokenizers` has no field for the end token, so we add one."""
+    vars(tokenizer)["eos_token"] = token
+
+
 def _for_plain_text(tokenizer: Tokenizer, eos_token: str | None) -> Tokenizer:
     """Users' text stays text: a typed "<|endoftext|>" is 13 characters, not the separator."""
     tokenizer.encode_special_tokens = True
-    tokenizer.eos_token = eos_token  # The library has no such field, so `separator` reads ours.
+    name_separator(tokenizer, eos_token)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     _stop_sampling(tokenizer)

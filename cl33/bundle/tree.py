@@ -59,8 +59,7 @@ class Tree:
         """Trusts the files as they are, unless one is cut off. By default it takes all of them."""
         if not folder.is_dir():
             raise AuditError(f"{folder}: no such folder")
-        if names is None:
-            require_listable(folder, names := files_to_list(folder))
+        require_listable(folder, names := files_to_list(folder) if names is None else names)
         for name in names:
             if cause := incompleteness(folder / name):
                 raise AuditError(f"{folder / name}: {cause}")
@@ -171,9 +170,9 @@ class File:
             return cls(Tree(listed, folder.joinpath, folder), path.name)
         patterns = ("*.py", CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG)
         companions = [path, *(found for pattern in patterns for found in beside(path, pattern))]
-        tree = Tree.as_it_stands(folder, [file.name for file in companions])
-        tree.hashes |= {name: listed[name] for name in listed.keys() & tree.hashes}
-        return cls(tree, path.name)
+        found = {file.name: sha256(file) for file in companions}
+        hashes = {name: listed.get(name, digest) for name, digest in found.items()}
+        return cls(Tree(hashes, folder.joinpath, folder, found=found), path.name)
 
     def sibling(self, name: str) -> "File":
         return File(self.tree, PurePosixPath(self.name).with_name(name).as_posix())

@@ -1,6 +1,7 @@
 """`cl33 freeze`, which makes a folder of weights into a bundle."""
 
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -28,20 +29,22 @@ def freeze(
     from cl33.publish.freeze import freeze as run
 
     chosen = settings(trust_code, adapter)
-    if heldout_text or probe_text or tokenizer:
-        from cl33.train import existing
+    with ExitStack() as undo:
+        if heldout_text or probe_text or tokenizer:
+            from cl33.train.existing import Additions, open_model
 
-        subject = existing.open_model(folder, ckpt, device, chosen)
-        if tokenizer:
-            existing.add_tokenizer(subject, tokenizer)
-        if heldout_text:
-            existing.add_slices(folder, subject, heldout_text, context, text_column)
-        if probe_text:
-            probe = existing.add_trained_probe(
-                folder, subject, probe_text, probe_steps, text_column
-            )
-        subject.weights.unload()
-    for change in run(folder, chosen, device, ckpt, probe, claims or ()):
+            subject = open_model(folder, ckpt, device, chosen)
+            add = Additions(folder, subject, text_column, undo)
+            if tokenizer:
+                add.tokenizer(tokenizer)
+            if heldout_text:
+                add.slices(heldout_text, context)
+            if probe_text:
+                probe = add.probe(probe_text, probe_steps, say)
+            subject.weights.unload()
+        changes = run(folder, chosen, device, ckpt, probe, claims or ())
+        undo.pop_all()
+    for change in changes:
         say(change)
     words = ["--bundle", folder, *["--trust-code"] * trust_code]
     words += [*(("--adapter", adapter) if adapter else ()), *(claims or ())]

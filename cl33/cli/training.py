@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from platformdirs import user_cache_path
 from pydantic import BaseModel
 
 from cl33 import paths
 from cl33.bundle.files import write_text
+from cl33.bundle.outputs import check_outputs
 from cl33.cli.common import Device, TextColumn, TokenizerName, say
 from cl33.errors import AuditError
 
@@ -41,7 +43,7 @@ def train(
     ] = False,
 ) -> None:
     """Train a model and its probe, and cut its slices. After a kill, run it again to carry on."""
-    from cl33.train.pipeline import train as run
+    from cl33.train.pipeline import Training
     from cl33.train.recipe import read_recipe
 
     if tokenizer and Path(tokenizer).exists():  # In a recipe, a path is relative to that file.
@@ -49,17 +51,9 @@ def train(
     found = read_recipe(
         recipe, settings, text_column, tokenizer=tokenizer, design=design, seed=seed
     )
-    run(
-        recipe,
-        folder,
-        device,
-        work,
-        replace,
-        say,
-        recipe=found,
-        save_every=save_every,
-        safetensors=safetensors,
-    )
+    work = work or user_cache_path("cl33")
+    training = Training(folder, work, device, replace, save_every, safetensors, say)
+    training.run(found, (settings or recipe).parent)
     say(f"next: cl33 freeze {folder}")
 
 
@@ -73,7 +67,8 @@ def controls(
     """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
     from cl33.studies.training_controls import compare_designs
 
-    _record(results, lambda: compare_designs(recipe, device, work, say, save))
+    lock = (work or user_cache_path("cl33")) / "controls"
+    _record(results, recipe, lock, lambda: compare_designs(recipe, device, work, say, save))
 
 
 def tasks(
@@ -86,10 +81,17 @@ def tasks(
     """Train tiny models to navigate and to recall pairs. After a kill, run it again."""
     from cl33.studies.tasks import run_tasks
 
-    _record(results, lambda: run_tasks(recipe, device, work, say, save))
+    lock = (work or user_cache_path("cl33")) / "tasks"
+    _record(results, recipe, lock, lambda: run_tasks(recipe, device, work, say, save))
 
 
-def _record(results: Path, run: Callable[[], BaseModel]) -> None:
-    if results.is_dir() or results.suffix != ".json":
+def _record(results: Path, recipe: Path, lock: Path, run: Callable[[], BaseModel]) -> None:
+    from cl33.train.staging import exclusive
+
+    if results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
-    write_text(results, run().model_dump_json(indent=1) + "\n")
+    # Our own results are in the project's manifest, and these commands are how they are remade.
+    if results.resolve() not in (paths.CONTROLS_RESULTS.resolve(), paths.TASK_RESULTS.resolve()):
+        check_outputs([results], [recipe])
+    with exclusive(lock):
+        write_text(results, run().model_dump_json(indent=1) + "\n")

@@ -20,6 +20,7 @@ from cl33.bundle.tokenizer import (
     is_gpt2,
     is_gpt2_sized,
     load_tokenizer,
+    name_separator,
     read_tokenizer,
     tokenizer_of,
 )
@@ -41,13 +42,13 @@ def own_tokenizer(weights: Weights) -> Tokenizer | None:
 def _load(weights: Weights) -> Tokenizer | None:
     source = weights.source
     tokenizer = tokenizer_of(source) if isinstance(source, str) else _beside(source)
-    if tokenizer is not None and not tokenizer.eos_token:  # The model's config may still name it.
-        if isinstance(source, str):
+    if tokenizer is not None and not getattr(tokenizer, "eos_token", None):
+        if isinstance(source, str):  # The model's config may still name its end token.
             end = getattr(weights.binding.model, "end_of_text", None)
         else:
-            end = weights.checkpoint.config.get("eos_token_id")
+            end = (weights.checkpoint.metadata | weights.checkpoint.config).get("eos_token_id")
         if isinstance(end, int) and 0 <= end < tokenizer.get_vocab_size():
-            tokenizer.eos_token = tokenizer.id_to_token(end)
+            name_separator(tokenizer, tokenizer.id_to_token(end))
     return tokenizer
 
 

@@ -10,7 +10,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from cl33.bundle.slice_making import Ids, document_ids
+from cl33.bundle.slice_making import document_ids
+from cl33.bundle.slices import Ids
 from cl33.bundle.tokenizer import SEPARATORS, named_tokenizer, separator
 from cl33.errors import AuditError
 from cl33.train.recipe import LMRecipe
@@ -95,15 +96,16 @@ class Corpus:
     def token_counts(self, vocab_size: int) -> Tensor:
         return torch.from_numpy(np.bincount(self.train, minlength=vocab_size))
 
-    def training_rows(self, first: int, count: int, length: int, seed: int) -> Tensor:
-        """Returns `count` rows, from row `first` of an endless stream that each epoch shuffles."""
-        windows = len(self.train) // length - 1  # One is spare, so each epoch can shift them.
-        if windows < 1:
-            raise AuditError(f"the sources have too little training text for rows of {length} ids")
-        epochs, places = np.divmod(np.arange(first, first + count), windows)
-        starts = np.empty(count, dtype=np.int64)
-        for epoch in np.unique(epochs):
-            random = np.random.default_rng([seed, length, epoch])
-            order = random.integers(length) + length * random.permutation(windows)
-            starts[epochs == epoch] = order[places[epochs == epoch]]
-        return torch.from_numpy(self.train[starts[:, None] + np.arange(length)].astype(np.int64))
+
+def shuffled_rows(stream: Ids, first: int, count: int, length: int, seed: int) -> Tensor:
+    """Returns rows `first` to `first + count` of an endless sequence that each epoch shuffles."""
+    windows = len(stream) // length - 1  # One is spare, so each epoch can shift them.
+    if windows < 1:
+        raise AuditError(f"the sources have too little training text for rows of {length} ids")
+    epochs, places = np.divmod(np.arange(first, first + count), windows)
+    starts = np.empty(count, dtype=np.int64)
+    for epoch in np.unique(epochs):
+        random = np.random.default_rng([seed, length, epoch])
+        order = random.integers(length) + length * random.permutation(windows)
+        starts[epochs == epoch] = order[places[epochs == epoch]]
+    return torch.from_numpy(stream[starts[:, None] + np.arange(length)].astype(np.int64))

@@ -1,6 +1,9 @@
 """Adds a tokenizer, slices and a probe for a researcher who already has weights."""
 
 import hashlib
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,114 +12,102 @@ from tokenizers import Tokenizer
 
 from cl33.bundle.checkpoints import read_checkpoint
 from cl33.bundle.contents import find_weights, slice_file
-from cl33.bundle.files import write_text
+from cl33.bundle.files import copy_file, write_text
 from cl33.bundle.ledger import read_ledger
-from cl33.bundle.manifest import LEDGER, files_to_list, sha256
+from cl33.bundle.manifest import LEDGER, sha256
+from cl33.bundle.outputs import check_outputs, not_copies
 from cl33.bundle.settings import Settings
 from cl33.bundle.slice_making import (
+    FROZEN,
+    HELDOUT,
     cut_slices,
     read_sources,
-    require_no_other_slices,
     spread_rows,
     write_slices,
 )
-from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.tokenizer import named_tokenizer, read_tokenizer, start_token
+from cl33.bundle.slices import read_slice
+from cl33.bundle.tokenizer import named_tokenizer, read_tokenizer, start_token, tokenizer_files
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
 from cl33.errors import AuditError, Unsupported
 from cl33.runtime.bundle import Bundle
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import tokenizer_for
-from cl33.train.probe import PROBE, save_probe, train_probe
+from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
 from cl33.train.recipe import ProbeTraining
 
 PROBE_RECORDS = 500_000  # They take 1.4 GB at the published width.
-# This many tokens in a row, in both the probe's text and the held-out slice, are no coincidence.
-OVERLAP = 256
-
-
-def _tree(folder: Path) -> Tree:
-    if not folder.is_dir():
-        raise AuditError(f"{folder}: no such folder")
-    return Tree.as_it_stands(folder, files_to_list(folder))
 
 
 def open_model(folder: Path, checkpoint: Path | None, device: str, settings: Settings) -> Subject:
     """Opens the model that is named, or else the ledger's first, or else the folder's only one."""
-    tree = _tree(folder)
-    if not checkpoint and (folder / LEDGER).exists():
-        ledger = read_ledger(folder / LEDGER)
-        if ledger.checkpoints:
-            bundle = Bundle(
-                folder.name, tree, ledger, folder / LEDGER, settings, pins_required=False
-            )
-            return bundle.subject(device=device)
+    tree, path = Tree.as_it_stands(folder), folder / LEDGER
+    if not checkpoint and path.exists() and (ledger := read_ledger(path)).checkpoints:
+        bundle = Bundle(folder.name, tree, ledger, path, settings, pins_required=False)
+        return bundle.subject(device=device)
     return Subject.open(File(tree, find_weights(tree, checkpoint, None)[0]), None, device, settings)
 
 
-def add_tokenizer(subject: Subject, name: str) -> None:
-    """Saves the tokenizer beside the checkpoint."""
-    source, tokenizer = subject.weights.source, named_tokenizer(name)
-    if not isinstance(source, File):
-        raise AuditError(f"{subject.weights.name}: a model on the Hub has a tokenizer of its own")
-    size, fits = tokenizer.get_vocab_size(), subject.model.vocab_size
-    if size > fits:
-        raise AuditError(f"{name}: has {size:,} tokens, and {source.name} only {fits:,}")
-    file = source.sibling(TOKENIZER_FILE)
-    path = source.tree.locate(file.name)
-    if not path.exists():
-        write_text(path, tokenizer.to_str())
-    elif not tokenizer.get_vocab().items() <= read_tokenizer(path).get_vocab().items():
-        raise AuditError(f"{path}: exists with other tokens; move it away to replace it")
-    source.tree.hashes[file.name] = sha256(path)
+class Additions:
+    """Only ever adds new files to the folder. If `undo` unwinds, it removes them again."""
 
+    def __init__(self, folder: Path, subject: Subject, column: str | None, undo: ExitStack) -> None:
+        self.folder, self.subject, self.column, self.undo = folder, subject, column, undo
 
-def _tokenizer(subject: Subject) -> Tokenizer:
-    try:
-        return tokenizer_for(subject.passes, assume=True)
-    except Unsupported as error:
-        raise AuditError(
-            f"{subject.weights.name}: does not use GPT-2's 50,257 tokens; name its tokenizer"
-            " with --tokenizer"
-        ) from error
+    def _new(self, path: Path) -> Path:
+        check_outputs([path], if_exists="move it away to make it again")
+        self.undo.callback(path.unlink, missing_ok=True)
+        return path
 
+    def tokenizer(self, name: str) -> None:
+        """Saves the tokenizer beside the checkpoint."""
+        source, tokenizer = self.subject.weights.source, named_tokenizer(name)
+        if not isinstance(source, File):
+            raise AuditError(f"{source}: a model on the Hub has a tokenizer of its own")
+        size, fits = tokenizer.get_vocab_size(), self.subject.model.vocab_size
+        if size > fits:
+            raise AuditError(f"{name}: has {size:,} tokens, and {source.name} only {fits:,}")
+        path = source.tree.locate(source.sibling(TOKENIZER_FILE).name)
+        if not path.exists():
+            for file, text in tokenizer_files(tokenizer).items():
+                if not (new := path.with_name(file)).exists():
+                    write_text(self._new(new), text)
+                    source.tree.hashes[source.sibling(file).name] = sha256(new)
+        elif not tokenizer.get_vocab().items() <= read_tokenizer(path).get_vocab().items():
+            raise AuditError(f"{path}: exists with other tokens; move it away to replace it")
 
-def add_slices(
-    folder: Path, subject: Subject, text: Path, context: int | None, column: str | None = None
-) -> None:
-    tokenizer = _tokenizer(subject)
-    context = context or subject.model.context
-    frozen, heldout = cut_slices(read_sources(text, tokenizer, column), context)
-    if (start := start_token(tokenizer)) is not None:  # The model has seen no row without it.
-        for rows in (frozen, *heldout.values()):
-            rows[:, 0] = start
-    require_no_other_slices(folder, frozen, heldout)
-    write_slices(folder, frozen, heldout)
+    def slices(self, text: Path, context: int | None) -> None:
+        tokenizer = self._own_tokenizer()
+        streams = read_sources(text, tokenizer, self.column)
+        frozen, heldout = cut_slices(streams, context or self.subject.model.context)
+        if (start := start_token(tokenizer)) is not None:  # The model has seen no row without it.
+            for rows in (frozen, *heldout.values()):
+                rows[:, 0] = start
+        with tempfile.TemporaryDirectory() as scratch:
+            write_slices(Path(scratch), frozen, heldout)
+            for path in not_copies(self.folder, (FROZEN, HELDOUT), Path(scratch)):
+                copy_file(Path(scratch, path.name), self._new(path))
 
+    def probe(self, text: Path, steps: int, say: Callable[[str], None]) -> Path:
+        """Keeps a probe that the same request made before, and refuses to replace any other."""
+        tree, subject, path = Tree.as_it_stands(self.folder), self.subject, self.folder / PROBE
+        name = slice_file(tree, ".npz", "held-out slice")
+        heldout = read_slice(tree.verified(name), name)
+        sources = read_sources(text, self._own_tokenizer(), self.column)
+        stream = probe_text(np.concatenate(list(sources.values())), heldout, text, say)
+        length = min(heldout.ids.shape[1], len(stream))
+        ids = spread_rows(stream, PROBE_RECORDS // length, length).astype(np.int64)
+        inputs = f"{tree.hashes[subject.weights.name]} {tree.hashes[name]} {steps}".encode()
+        made_from, rows = hashlib.sha256(inputs + ids.tobytes()).hexdigest(), torch.from_numpy(ids)
+        if not path.exists() or read_checkpoint(path, PROBE).metadata.get("made_from") != made_from:
+            self._new(path)
+            settings = ProbeTraining(rows=len(rows), steps=steps)
+            probe, _ = train_probe(subject, rows, settings, 0, None)
+            save_probe(path, probe, steps, rows, subject, heldout, made_from=made_from)
+        return path
 
-def add_trained_probe(
-    folder: Path, subject: Subject, text: Path, steps: int, column: str | None = None
-) -> Path:
-    """Keeps a probe that the same request made before, and refuses to write over any other."""
-    tree = _tree(folder)
-    name = slice_file(tree, ".npz", "held-out slice")
-    heldout = read_slice(tree.verified(name), name)
-    stream = np.concatenate(list(read_sources(text, _tokenizer(subject), column).values()))
-    if _overlaps(stream.astype(np.int32), heldout):
-        raise AuditError(f"{text}: holds rows of {name}; a probe must not train on its test")
-    length = min(heldout.ids.shape[1], len(stream))
-    rows = torch.from_numpy(spread_rows(stream, PROBE_RECORDS // length, length).astype(np.int64))
-    inputs = f"{tree.hashes[subject.weights.name]} {tree.hashes[name]} {steps}".encode()
-    made_from, path = hashlib.sha256(inputs + rows.numpy().tobytes()).hexdigest(), folder / PROBE
-    if not path.exists():
-        probe, _ = train_probe(subject, rows, ProbeTraining(rows=len(rows), steps=steps), 0, None)
-        save_probe(path, probe, steps, rows, subject, heldout, made_from=made_from)
-    elif read_checkpoint(path, PROBE).metadata.get("made_from") != made_from:
-        raise AuditError(f"{path}: exists; move it away to make it again")
-    return path
-
-
-def _overlaps(stream: np.ndarray, heldout: Slice) -> bool:
-    """Whether most held-out rows occur in the stream. A few may, since boilerplate repeats."""
-    text = stream.tobytes()
-    return sum(row[1:OVERLAP].tobytes() in text for row in heldout.ids) > len(heldout.ids) / 2
+    def _own_tokenizer(self) -> Tokenizer:
+        try:
+            return tokenizer_for(self.subject.passes, assume=True)
+        except Unsupported as error:
+            cause = "does not use GPT-2's 50,257 tokens; name its tokenizer with --tokenizer"
+            raise AuditError(f"{self.subject.weights.name}: {cause}") from error

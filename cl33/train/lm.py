@@ -9,12 +9,13 @@ from torch import Tensor
 
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.files import write_text
+from cl33.bundle.tokenizer import separator
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
 from cl33.models import designs
 from cl33.models.lm import OperatorLM
 from cl33.models.plain import PlainLM
 from cl33.runtime.subject import Subject
-from cl33.train.corpus import Corpus
+from cl33.train.corpus import Corpus, shuffled_rows
 from cl33.train.loop import fit, step_seed
 from cl33.train.recipe import LMRecipe, Recipe
 from cl33.train.sampled_softmax import SampledSoftmax
@@ -55,7 +56,7 @@ def fit_lm(
         index, done = plan[step]
         phase = phases[index]
         order = step_seed(recipe.seed, index)
-        rows = corpus.training_rows(done * phase.rows, phase.rows, phase.context + 1, order)
+        rows = shuffled_rows(corpus.train, done * phase.rows, phase.rows, phase.context + 1, order)
         rows = rows.to(model.embedding.device)
         features = model.read(model.emit(rows[:, :-1])).flatten(0, 1)
         targets, seed = rows[:, 1:].flatten(), step_seed(recipe.seed, step)
@@ -68,9 +69,12 @@ def fit_lm(
 def write_lm(path: Path, model: Model, recipe: LMRecipe, corpus: Corpus, step: int) -> None:
     sizes = [phase.rows * phase.context for phase in recipe.lm.phases for _ in range(phase.steps)]
     design = designs.STORED_DESIGNS[type(model).__name__]
-    extras = {"tokens": sum(sizes[:step]), "training": origin(design, recipe, corpus)}
-    if corpus.tokenizer is not None:  # Without that file, it must not be taken for GPT-2's.
-        extras["tokenizer"] = "its own"
+    extras: dict[str, object] = {
+        "tokens": sum(sizes[:step]),
+        "training": origin(design, recipe, corpus),
+    }
+    if corpus.tokenizer is not None:  # If tokenizer.json is lost, GPT-2's must not be assumed.
+        extras |= {"tokenizer": "its own", "eos_token_id": separator(corpus.tokenizer)}
     save_checkpoint(path, model, recipe.model, step, **extras)
 
 

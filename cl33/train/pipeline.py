@@ -1,120 +1,159 @@
 """`cl33 train`: from a recipe to a folder with a checkpoint, a probe and two slices."""
 
+import hashlib
 import json
+import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from platformdirs import user_cache_path
 
+from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
 from cl33.bundle.files import write_text
 from cl33.bundle.slice_making import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
 from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_FILE
-from cl33.errors import AuditError, first_line
+from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_CONFIG, TOKENIZER_FILE
+from cl33.errors import AuditError
 from cl33.measure.devices import available_device, use_true_fp32
 from cl33.runtime.subject import Subject
 from cl33.train import staging
-from cl33.train.corpus import Corpus
+from cl33.train.corpus import Corpus, shuffled_rows
 from cl33.train.lm import CHECKPOINT, Model, save_lm, train_lm, write_lm
-from cl33.train.probe import PROBE, save_probe, train_probe
-from cl33.train.recipe import Recipe, read_recipe
-from cl33.train.state import state_files
+from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
+from cl33.train.recipe import Recipe
+from cl33.train.state import lm_state_file, state_file
 
 FILES = (CHECKPOINT, PROBE, FROZEN, HELDOUT)
 SAFE_FILES = ("model.safetensors", "probe.safetensors", FROZEN, HELDOUT, CONFIG_FILE)
-TUNING_ROWS = 4  # So many are scored from each source.
+STEP_FILE = re.compile(r"step-\d{6,}\.(pt|safetensors)")
+TUNING_ROWS = 4  # This many rows are scored from each source.
 
 
-def train(
-    recipe_path: Path,
-    folder: Path,
-    device: str = "cpu",
-    work: Path | None = None,
-    replace: bool = False,
-    say: Callable[[str], None] = print,
-    *,
-    recipe: Recipe | None = None,
-    save_every: int | None = None,
-    safetensors: bool = False,
-) -> None:
-    """`work` keeps downloads and resumable state, so a killed run carries on when called again.
+@dataclass(frozen=True)
+class Training:
+    """`work` keeps downloads and resumable state, so a killed run resumes when started again."""
 
-    `recipe` stands in for the one at `recipe_path`, whose folder it is still relative to.
-    """
-    recipe, work = recipe or read_recipe(recipe_path), work or user_cache_path("cl33")
-    names = [*(SAFE_FILES if safetensors else FILES), *[TOKENIZER_FILE] * bool(recipe.tokenizer)]
-    lm_name, probe_name, suffix = names[0], names[1], Path(names[0]).suffix
-    steps = range(save_every, recipe.lm.steps, save_every) if save_every else ()
-    on_the_way = {step: f"{STEPS}/step-{step:06}{suffix}" for step in steps}
-    names += on_the_way.values()
-    # What an earlier training left here would be taken for a part of this one.
-    earlier = [
-        *FILES,
-        *SAFE_FILES[:2],
-        *(f"{STEPS}/{one.name}" for one in folder.glob(f"{STEPS}/step-*")),
-    ]
-    earlier += [TOKENIZER_FILE] * any((folder / name).exists() for name in earlier)
+    folder: Path
+    work: Path
+    device: str = "cpu"
+    replace: bool = False
+    save_every: int | None = None
+    safetensors: bool = False
+    say: Callable[[str], None] = print
 
-    def protect_folder(staged: list[Path]) -> None:
-        if not replace:
+    def run(self, recipe: Recipe, recipe_folder: Path) -> None:
+        # Tokenising takes a while, so the output folder is checked before it as well as after.
+        self._check_folder(recipe, *self.work.glob("probe-*"))
+        available_device(self.device)
+        use_true_fp32()
+        corpus = Corpus.build(recipe, recipe_folder, self.work / "packages")
+        recipe = corpus.fitted(recipe)
+        for name, split in corpus.splits.items():
+            sizes = f"{len(split.train):,} to train on, {len(split.tuning):,} to tune on"
+            self.say(f"{name}: {sizes}, {len(split.held_out):,} held out")
+        # Runs that train the same LM share files in the work folder, so they take turns.
+        with staging.exclusive(lm_state_file(recipe, corpus, self.work)):
+            staged = self._train(recipe, corpus)
+            earlier = self._check_folder(recipe, staged)
+            staging.copy_out(staged, self.folder, names := self._names(recipe))
+            for name in earlier - set(names):
+                (self.folder / name).unlink()
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _names(self, recipe: Recipe) -> list[str]:
+        """Returns the files that this run writes. The LM comes first and the probe second."""
+        tokenizer = [TOKENIZER_FILE] if recipe.tokenizer else []
+        steps = self._step_names(recipe).values()
+        return [*(SAFE_FILES if self.safetensors else FILES), *tokenizer, *steps]
+
+    def _step_names(self, recipe: Recipe) -> dict[int, str]:
+        steps = range(self.save_every, recipe.lm.steps, self.save_every) if self.save_every else ()
+        return {step: f"{STEPS}/step-{step:06}{self._suffix}" for step in steps}
+
+    @property
+    def _suffix(self) -> str:
+        return ".safetensors" if self.safetensors else ".pt"
+
+    def _check_folder(self, recipe: Recipe, *staged: Path) -> set[str]:
+        """Refuses to lose a file, and returns the files that an earlier training wrote."""
+        earlier = _files_of_earlier_training(self.folder)
+        # These would be read as part of the new bundle, even if this run does not write them.
+        in_the_way = {*self._names(recipe), *FILES, TOKENIZER_FILE, TOKENIZER_CONFIG} - earlier
+        if not self.replace:
+            ordered = sorted(earlier, key=lambda name: (name != CHECKPOINT, name))
             cure = "pass --replace to train over it"
-            staging.refuse_to_overwrite(folder, [*names, *earlier], staged, cure)
+            staging.refuse_to_overwrite(self.folder, ordered, staged, cure)
+        cure = "no earlier training wrote it, so move it away or name another folder"
+        staging.refuse_to_overwrite(self.folder, sorted(in_the_way), staged, cure)
+        return earlier
 
-    protect_folder(list(work.glob("probe-*")))  # Tokenising takes a while, so refuse before it.
-    available_device(device)
-    use_true_fp32()
-    corpus = Corpus.build(recipe, recipe_path.parent, work / "packages")
-    recipe = corpus.fitted(recipe)
-    for name, split in corpus.splits.items():
-        sizes = f"{len(split.train):,} to train on, {len(split.tuning):,} to tune on"
-        say(f"{name}: {sizes}, {len(split.held_out):,} held out")
-    streams = {name: split.held_out for name, split in corpus.splits.items()}
-    slices = cut_slices(streams, recipe.model.context, recipe.slices.frozen, recipe.slices.heldout)
-    try:
-        lm_state, probe_state = state_files(
-            recipe, corpus, work, f"{save_every}{suffix}" if save_every else ""
-        )
+    def _train(self, recipe: Recipe, corpus: Corpus) -> Path:
+        """Makes all of the bundle's files in a staging folder, and returns that folder."""
+        context, (lm_name, probe_name, *_) = recipe.model.context, self._names(recipe)
+        streams = {name: split.held_out for name, split in corpus.splits.items()}
+        frozen, tests = cut_slices(streams, context, recipe.slices.frozen, recipe.slices.heldout)
+        test_rows = Slice(HELDOUT, np.concatenate(list(tests.values())).astype(np.int32))
+        text = probe_text(corpus.train, test_rows, "the training text", self.say)
+        rows = shuffled_rows(text, 0, recipe.probe.rows, min(context, len(text) // 2), recipe.seed)
+        variant = recipe.design + hashlib.sha256(rows.numpy().tobytes()).hexdigest()
+        probe_state = state_file("probe", recipe, corpus, self.work, variant)
         staged = staging.folder_of(probe_state)
-        protect_folder([staged])
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise AuditError(f"{error.filename}: {first_line(error)}") from error
-    write_slices(staged, *slices)
+        self._check_folder(recipe, staged)
+        write_slices(staged, frozen, tests)
 
-    # These are kept with the resumable state, which cannot make them again.
-    kept = staging.folder_of(lm_state) if on_the_way else staged
+        subject = self._train_lm(recipe, corpus, staged / lm_name)
+        probe, seconds = train_probe(subject, rows, recipe.probe, recipe.seed, probe_state)
+        heldout = read_slice(staged / HELDOUT, HELDOUT)
+        save_probe(staged / probe_name, probe, recipe.probe.steps, rows, subject, heldout)
+        self.say(f"probe: {rows.numel():,} records, {seconds / 60:.1f} min")
+        subject.weights.unload()  # Windows cannot remove a file that is still mapped.
+        return staged
 
-    def keep(model: Model, step: int) -> None:
-        if step in on_the_way:
-            (kept / STEPS).mkdir(exist_ok=True)
-            write_lm(kept / on_the_way[step], model, recipe, corpus, step)
+    def _train_lm(self, recipe: Recipe, corpus: Corpus, path: Path) -> Subject:
+        saving = f"{self.save_every}{self._suffix}" if self.save_every else ""
+        state, steps = lm_state_file(recipe, corpus, self.work, saving), self._step_names(recipe)
+        # Intermediate checkpoints stay beside the state, because a resumed run cannot remake them.
+        kept = state.with_suffix("")
 
-    model, seconds = train_lm(recipe, corpus, torch.device(device), lm_state, keep)
-    subject = save_lm(staged / lm_name, model, recipe, corpus, device)
-    if safetensors:
-        write_text(staged / CONFIG_FILE, json.dumps(subject.checkpoint.config, indent=1) + "\n")
-    staging.copy_out(kept, staged, on_the_way.values())
-    size = subject.checkpoint.parameters
-    say(f"LM: {size:,} parameters, {recipe.lm.tokens:,} tokens, {seconds / 60:.1f} min")
-    say(_tuning_perplexity(subject, recipe, corpus))
+        def keep(model: Model, step: int) -> None:
+            if step in steps:
+                (kept / STEPS).mkdir(parents=True, exist_ok=True)
+                write_lm(kept / steps[step], model, recipe, corpus, step)
 
-    rows = corpus.training_rows(0, recipe.probe.rows, recipe.model.context, recipe.seed)
-    probe, seconds = train_probe(subject, rows, recipe.probe, recipe.seed, probe_state)
-    heldout = read_slice(staged / HELDOUT, HELDOUT)
-    save_probe(staged / probe_name, probe, recipe.probe.steps, rows, subject, heldout)
-    say(f"probe: {rows.numel():,} records, {seconds / 60:.1f} min")
-    staging.copy_out(staged, folder, names)
-    for name in set(earlier) - set(names) if replace else ():
-        (folder / name).unlink(missing_ok=True)
-    subject.weights.unload()  # Windows cannot remove a file that is still mapped.
-    shutil.rmtree(staged, ignore_errors=True)
+        model, seconds = train_lm(recipe, corpus, torch.device(self.device), state, keep)
+        subject = save_lm(path, model, recipe, corpus, self.device)
+        checkpoint = subject.weights.checkpoint
+        if self.safetensors:
+            write_text(path.with_name(CONFIG_FILE), json.dumps(checkpoint.config, indent=1) + "\n")
+        staging.copy_out(kept, path.parent, steps.values())
+        sizes = f"{checkpoint.parameters:,} parameters, {recipe.lm.tokens:,} tokens"
+        self.say(f"LM: {sizes}, {seconds / 60:.1f} min")
+        self.say(_tuning_perplexity(subject, recipe, corpus))
+        return subject
+
+
+def _files_of_earlier_training(folder: Path) -> set[str]:
+    """Recognises our checkpoints by their names and contents, and the other files by the LM."""
+    steps = (path.name for path in folder.glob(f"{STEPS}/*") if STEP_FILE.fullmatch(path.name))
+    found = set()
+    for name in (*FILES[:2], *SAFE_FILES[:2], *(f"{STEPS}/{step}" for step in steps)):
+        with suppress(OSError, AuditError):
+            checkpoint = read_checkpoint(folder / name, name)
+            if ARCHITECTURE in checkpoint.config:
+                found.add(name)
+                for files in (FILES, SAFE_FILES):
+                    if name == files[0]:
+                        found.update(files[2:])
+                        found.update([TOKENIZER_FILE] if "tokenizer" in checkpoint.metadata else [])
+    return {name for name in found if (folder / name).exists()}
 
 
 def _tuning_perplexity(subject: Subject, recipe: Recipe, corpus: Corpus) -> str:
-    """This is the figure to choose a recipe by, so that the frozen slice stays unseen."""
+    """Scores the validation split. Choose a recipe by it, so that the test rows stay unseen."""
     length = recipe.model.context + 1
     rows = [spread_rows(split.tuning, TUNING_ROWS, length) for split in corpus.splits.values()]
     ids = np.concatenate(rows).astype(np.int32)

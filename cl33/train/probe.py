@@ -1,6 +1,7 @@
 """Trains a probe on a frozen model's records, for our model or a foreign one."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.bundle.slices import Slice
+from cl33.bundle.overlap import without_shared_runs
+from cl33.bundle.slices import Ids, Slice
 from cl33.bundle.tree import File, Tree
+from cl33.errors import AuditError
 from cl33.models.config import ProbeConfig
 from cl33.models.probe import Probe
 from cl33.runtime.subject import Subject
@@ -19,6 +22,18 @@ from cl33.train.sampled_softmax import SampledSoftmax
 
 PROBE = "probe.pt"
 CAPTURE_TOKENS = 4096
+
+
+def probe_text(stream: Ids, heldout: Slice, origin: object, say: Callable[[str], None]) -> Ids:
+    """Removes the text of the held-out rows, so that a probe never trains on its test set."""
+    kept = without_shared_runs(stream, heldout)
+    if len(kept) < len(stream):
+        amount = f"{len(stream) - len(kept):,} of {len(stream):,} tokens"
+        cause = f"{origin}: {amount} overlap the held-out rows of {heldout.name}"
+        if len(kept) < 2:
+            raise AuditError(f"{cause}; a probe must not train on its test, so give other text")
+        say(f"{cause}, and are left out of the probe's training")
+    return kept
 
 
 @torch.no_grad()

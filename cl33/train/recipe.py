@@ -132,8 +132,6 @@ def read_recipe(
         raise AuditError(f"{path}: is a recipe itself; with --recipe, name a corpus here")
     origin = (settings or paths.RECIPES / "small.toml") if source else path
     data = read_toml(origin, RootModel[dict[str, Any]]).root
-    if isinstance(name := data.get("tokenizer"), str) and (origin.parent / name).exists():
-        data["tokenizer"] = str((origin.parent / name).absolute())
     recipe = validate(Recipe, data | changes | ({"sources": [source]} if source else {}), origin)
     sources = [
         one.model_copy(update={"text_column": column or one.text_column}) for one in recipe.sources

@@ -15,6 +15,7 @@ from cl33.bundle.files import read_text
 from cl33.bundle.folders import TEXT_FILES, find_documents
 from cl33.errors import AuditError, first_line
 from cl33.train.recipe import Source
+from cl33.train.staging import exclusive
 
 SYNSETS_A_DOCUMENT = 100
 METAMATH_SECTION_CHARACTERS = 12_000
@@ -52,10 +53,9 @@ def _unpacked(source: Source, packages: Path) -> Path:
     """Downloads a package and unpacks it, once. Nothing in it is installed or run."""
     package = source.pypi or source.debian or ""
     root = packages / f"{'pypi' if source.pypi else 'debian'}-{quote(package, safe='')}"
-    if root.is_dir():
-        return root
-    packages.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=packages) as name:
+    with exclusive(root), tempfile.TemporaryDirectory(dir=packages) as name:
+        if root.is_dir():
+            return root
         scratch = Path(name)
         if source.pypi:
             pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]

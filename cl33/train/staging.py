@@ -1,15 +1,18 @@
-"""A run makes its files in the work folder, and copies them out only when all of them are there.
+"""A run makes its files in the work folder, and copies them out only when all of them exist.
 
-A copy that was killed half-way is recognised by comparing with the staged files, so the same
-command can finish it without ever writing over somebody's only copy of a model.
+A file that equals its staged original is no obstacle, so the same command can finish a copy that
+was killed half-way.
 """
 
-import filecmp
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from cl33.bundle.files import copy_file
-from cl33.errors import AuditError
+from cl33.bundle.outputs import check_outputs, not_copies
 
 
 def folder_of(state_file: Path) -> Path:
@@ -18,14 +21,24 @@ def folder_of(state_file: Path) -> Path:
     return folder
 
 
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Waits until no other process is using `path`. A killed process releases its lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{path}.lock")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        print(f"{path}: waiting for another run that is using it", file=sys.stderr)
+        held = lock.acquire()
+    with held:
+        yield
+
+
 def refuse_to_overwrite(
     folder: Path, names: Iterable[str], staged: Sequence[Path], cure: str
 ) -> None:
-    """Raises if `folder` has one of these files, unless it is a copy from a `staged` folder."""
-    for name in names:
-        path, originals = folder / name, (one / name for one in staged if (one / name).is_file())
-        if path.exists() and not any(filecmp.cmp(path, one, shallow=False) for one in originals):
-            raise AuditError(f"{path}: exists; {cure}")
+    check_outputs(not_copies(folder, names, *staged), if_exists=cure)
 
 
 def copy_out(staged: Path, folder: Path, names: Iterable[str]) -> None:

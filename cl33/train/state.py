@@ -1,4 +1,4 @@
-"""Names the files that let a killed run carry on."""
+"""Names the state files from which a killed run resumes."""
 
 import hashlib
 from pathlib import Path
@@ -17,15 +17,14 @@ def state_file(kind: str, recipe: LMRecipe, corpus: Corpus, work: Path, variant:
     return work / f"{kind}-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}.pt"
 
 
-def state_files(recipe: Recipe, corpus: Corpus, work: Path, saving: str = "") -> tuple[Path, Path]:
-    """Returns the language model's file and the probe's. `saving` says what is kept on the way."""
+def lm_state_file(recipe: Recipe, corpus: Corpus, work: Path, saving: str = "") -> Path:
+    """`saving` says which intermediate checkpoints are kept, since a resumed run cannot add any."""
     design = "" if recipe.design == "whole" else recipe.design
-    lm = state_file("lm", recipe, corpus, work, design + saving)
-    return lm, state_file("probe", recipe, corpus, work, design)
+    return state_file("lm", recipe, corpus, work, design + saving)
 
 
 def origin(design: str, recipe: LMRecipe, corpus: Corpus) -> dict[str, object]:
-    """What a checkpoint stores of its training. Runs that differ only by seed share the hash."""
+    """Returns a checkpoint's record of its training. The hash does not depend on the seed."""
     inputs = design + corpus.digest() + recipe.model_dump_json(include=LM_SECTIONS - {"seed"})
     digest = hashlib.sha256(inputs.encode()).hexdigest()
     return {"design": design, "seed": recipe.seed, "recipe_sha256": digest}

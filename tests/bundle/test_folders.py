@@ -16,7 +16,7 @@ from cl33.bundle.damage import incompleteness
 from cl33.bundle.files import Section, parse_toml, read_text, replacing, write_text
 from cl33.bundle.folders import find_documents
 from cl33.bundle.manifest import files_to_list
-from cl33.bundle.slice_making import read_sources, require_no_other_slices, write_slices
+from cl33.bundle.slice_making import read_sources
 from cl33.bundle.slices import read_slice
 from cl33.train.recipe import Source
 from cl33.train.sources import documents
@@ -60,14 +60,6 @@ def test_training_and_slicing_read_the_same_documents(tmp_path, tokenizer):
     fill(tmp_path, LITTER, SIDECAR)
     assert documents(Source(name="s", folder=tmp_path), tmp_path, tmp_path) == ["a.txt", "b.TXT"]
     assert tokenizer.decode(read_sources(tmp_path)["text"].tolist()) == "a.txtb.TXT"
-
-
-def test_slices_may_be_made_again_only_with_the_same_rows(tmp_path):
-    frozen, heldout = np.array([[1, 2, 3]]), {"a": np.array([[4, 5]])}
-    write_slices(tmp_path, frozen, heldout)
-    require_no_other_slices(tmp_path, frozen, heldout)
-    with pytest.raises(AuditError, match=r"heldout\.npz: exists"):
-        require_no_other_slices(tmp_path, frozen, {"a": np.array([[4, 6]])})
 
 
 def test_litter_is_neither_listed_nor_taken_for_weights(mine):

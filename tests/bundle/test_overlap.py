@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from cl33.bundle.overlap import overlap_caution
+from cl33.bundle import overlap
+from cl33.bundle.overlap import overlap_caution, without_shared_runs
 from cl33.bundle.slices import Slice
 from tests.support import arrays_of, audit, rehash
 
@@ -16,6 +17,15 @@ def test_a_shifted_copy_is_found_within_a_slice_and_between_two(shared, is_found
     between = overlap_caution(Slice("a", ids[:3]), [Slice("b", ids[3:])])
     assert within.startswith("2 of 6 rows share a run of 64 tokens with another row") == is_found
     assert between.startswith("1 of 3 rows share a run of 64 tokens with a row of b") == is_found
+
+
+@pytest.mark.parametrize("block", [50, 1 << 20])
+def test_exactly_the_long_shared_runs_leave_a_stream(block, monkeypatch):
+    monkeypatch.setattr(overlap, "BLOCK", block)
+    own, short = IDS[0], IDS[3, :63]
+    stream = np.concatenate([IDS[2, 5:69], own[:90], IDS[4], short, own[90:], IDS[5, 100:]])
+    kept = without_shared_runs(stream, Slice("held", IDS[2:]))
+    assert kept.tolist() == [*own[:90], *short, *own[90:]]
 
 
 def test_a_row_that_repeats_itself_is_no_copy_of_another():

@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,9 +39,11 @@ def test_from_weights_and_text_to_an_audit(tokenizer, weights_and_code, tmp_path
     cl33(*freeze).assert_one_line("no .npy slice", "--heldout-text")
     assert cl33(*freeze, "--heldout-text", tmp_path / "held", "--context", 32).code == 0
     assert "has no probe" in audit(folder, "--trust-code", "-m", "core").out
-    cl33(*freeze, "--probe-text", tmp_path / "held").assert_one_line("must not train on its test")
+    cl33(*freeze, "--heldout-text", tmp_path / "train").assert_one_line("frozen.npy: exists")
+    held = np.load(folder / "heldout.npz")["ids"]
+    (tmp_path / "train" / "2.txt").write_text(tokenizer.decode(held[1].tolist()), "utf-8")
     probing = (*freeze, "--probe-text", tmp_path / "train", "--probe-steps")
-    assert cl33(*probing, 8).code == 0
+    assert "tokens overlap the held-out rows" in cl33(*probing, 8).out
     # A command that was killed after it wrote the slices and the probe can be given again.
     assert cl33(*probing, 8, "--heldout-text", tmp_path / "held", "--context", 32).code == 0
     cl33(*probing, 9).assert_one_line("probe.pt: exists")
@@ -58,7 +61,11 @@ def test_freeze_records_a_tokenizer_and_cuts_the_slices_with_it(tmp_path):
         families.tokenizer_of(family).save(str(tmp_path / f"{family}.json"))
     freeze = ("freeze", folder, "--heldout-text", tmp_path / "held.csv", "--text-column", "body")
     cl33(*freeze).assert_one_line("--tokenizer")
-    assert cl33(*freeze, "--tokenizer", tmp_path / "llama2.json").code == 0
+    named = (*freeze, "--tokenizer", tmp_path / "llama2.json")
+    for mistake in (("--probe-text", tmp_path / "mistyped"), (tmp_path / "mistyped",)):
+        cl33(*named, *mistake).assert_one_line("mistyped")
+        assert [path.name for path in folder.iterdir()] == ["lm.pt"]
+    assert cl33(*named).code == 0
     subject = open_bundle(folder).subject(slice="frozen")
     assert subject.tokenizer.decode(subject.ids[0].tolist(), False).startswith("<s> work 0</s>")
     cl33(*freeze, "--tokenizer", tmp_path / "gpt2.json").assert_one_line("exists with other tokens")

@@ -1,19 +1,26 @@
 import shutil
 import signal
 
+import filelock
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from cl33.api import AuditError
+from cl33.bundle.files import copy_file
 from cl33.bundle.slice_making import cut_slices
-from cl33.train import loop, staging
-from cl33.train.corpus import Corpus, split_documents
+from cl33.bundle.tokenizer import encode, separator
+from cl33.bundle.tree import File
+from cl33.runtime.subject import Subject
+from cl33.runtime.vocabulary import own_tokenizer
+from cl33.train import loop, pipeline, staging
+from cl33.train.corpus import Corpus, shuffled_rows, split_documents
 from cl33.train.lm import train_lm
 from cl33.train.recipe import Recipe
 from cl33.train.sampled_softmax import SampledSoftmax
-from cl33.train.state import state_files
+from cl33.train.state import lm_state_file
+from tests import families
 from tests.support import TINY, cl33, markov_rows
 
 CPU = torch.device("cpu")
@@ -27,7 +34,7 @@ def test_the_last_tenth_is_held_out_by_whole_documents():
     split = split_documents("s", documents())
     assert split.train.max() < split.tuning.min() <= split.tuning.max() < split.held_out.min()
     assert 0.10 <= len(split.held_out) / sum(map(len, documents())) < 0.12
-    rows = Corpus({"s": split}).training_rows(0, 500, 9, seed=0)
+    rows = shuffled_rows(Corpus({"s": split}).train, 0, 500, 9, seed=0)
     assert rows.max() == split.train.max()
     with pytest.raises(AuditError, match="at least 3"):
         split_documents("s", documents(2))
@@ -83,9 +90,7 @@ def test_a_killed_run_resumes_to_the_same_weights(setting, tmp_path, monkeypatch
 def test_a_changed_recipe_never_resumes_from_the_old_state(setting, tmp_path):
     recipe, corpus = setting
     other = recipe.model_copy(update={"seed": 1})
-    assert not set(state_files(recipe, corpus, tmp_path)) & set(
-        state_files(other, corpus, tmp_path)
-    )
+    assert lm_state_file(recipe, corpus, tmp_path) != lm_state_file(other, corpus, tmp_path)
 
 
 def test_mistakes_get_one_line_and_lose_nothing(mine, tmp_path):
@@ -111,7 +116,66 @@ def train(tokenizer, tmp_path):
     for number in range(10):
         (tmp_path / "text" / f"{number}.txt").write_text(f"Page {number} of a book. " * 20)
     (tmp_path / "r.toml").write_text(RECIPE)
-    return lambda: cl33("train", tmp_path / "r.toml", tmp_path / "b", "--work", tmp_path / "work")
+    work = ("--work", tmp_path / "work")
+    return lambda *flags: cl33("train", tmp_path / "r.toml", tmp_path / "b", *work, *flags)
+
+
+def test_replace_removes_only_what_a_training_wrote(train, tmp_path):
+    folder = tmp_path / "b"
+    assert train("--save-every", 1).code == 0
+    shutil.copy(folder / "lm.pt", folder / "steps" / "step-best.pt")
+    theirs = {"steps/step-000007.pt", "steps/step-000001.png", "model.safetensors", "config.json"}
+    for name in theirs:
+        (folder / name).write_text("mine")
+    train("--replace", "--safetensors").assert_one_line("config.json", "no earlier training")
+    assert train("--replace").code == 0
+    left = {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")}
+    assert left == {*theirs, "steps/step-best.pt", *pipeline.FILES}
+    (folder / "tokenizer.json").write_text("It would be taken for the new model's.")
+    train("--replace").assert_one_line("tokenizer.json", "no earlier training")
+
+
+def test_a_run_keeps_others_out_of_its_files_and_never_replaces_theirs(
+    train, tmp_path, monkeypatch
+):
+    def meanwhile(*arguments):
+        (lock,) = (tmp_path / "work").glob("lm-*.lock")
+        with pytest.raises(filelock.Timeout):
+            filelock.FileLock(lock).acquire(blocking=False)
+        (tmp_path / "b").mkdir()
+        (tmp_path / "b" / "lm.pt").write_text("another run's")
+        return train_lm(*arguments)
+
+    monkeypatch.setattr(pipeline, "train_lm", meanwhile)
+    assert "lm.pt: exists" in train().err
+    assert [path.read_text() for path in (tmp_path / "b").iterdir()] == ["another run's"]
+
+
+def test_the_probe_never_sees_text_that_is_also_held_out(train, tmp_path):
+    quote = "".join(f" {number}" for number in range(100, 300))  # Each number is one token.
+    (tmp_path / "text" / "0.txt").write_text(f"Quoted:{quote}")
+    (tmp_path / "text" / "9.txt").write_text(quote)
+    (tmp_path / "r.toml").write_text(RECIPE.replace("rows = 8,", "rows = 400,"))
+    assert "the training text: 16 of " in train().out
+    seen = torch.load(tmp_path / "b" / "probe.pt")["seen_tokens"].numpy()
+    assert not seen[np.load(tmp_path / "b" / "heldout.npz")["ids"]].any()
+    assert seen[encode([quote])[0]].sum() == 200 - 16
+
+
+def test_a_trained_model_keeps_the_end_token_that_its_tokenizer_names(train, tmp_path):
+    made = families.tokenizer_of("gpt2")
+    made.add_special_tokens(["<turn>"])
+    made.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<turn>"}')
+    assert train("--tokenizer", tmp_path).code == 0
+    weights = Subject.open(File.loose(tmp_path / "b" / "lm.pt"), None, "cpu").weights
+    assert separator(own_tokenizer(weights)) == made.token_to_id("<turn>")
+
+
+@pytest.mark.parametrize("command", ["controls", "tasks"])
+def test_results_never_replace_the_recipe(command, tmp_path):
+    (path := tmp_path / "r.json").write_text("seed = 1")
+    cl33(command, path, "--recipe", path).assert_one_line("r.json", "an input")
 
 
 def test_the_same_command_finishes_a_killed_copy_and_no_other_does(train, tmp_path, monkeypatch):
@@ -119,7 +183,7 @@ def test_the_same_command_finishes_a_killed_copy_and_no_other_does(train, tmp_pa
         if path.name == "probe.pt":
             path.with_name(".123.probe.pt").write_text("half a file")
             raise KeyboardInterrupt
-        shutil.copyfile(source, path)
+        copy_file(source, path)
 
     with monkeypatch.context() as patch:
         patch.setattr(staging, "copy_file", killed)
