@@ -6,9 +6,9 @@ EXTRAS ?=
 BIN := .venv/bin
 ALL_EXTRAS := corpus,harness,test,lint
 # A stamp file's name says what has been installed.
-BUILD := $(if $(TORCH),-torch-$(TORCH))
-FOR_AUDIT := .venv/.audit$(if $(EXTRAS),-$(EXTRAS))$(BUILD)
-FOR_TESTS := .venv/.installed$(BUILD)
+FOR_AUDIT := .venv/.audit$(if $(EXTRAS),-$(EXTRAS))
+FOR_TESTS := .venv/.installed
+BUILD := $(if $(TORCH),.venv/.torch-$(TORCH))
 
 .PHONY: audit test lint sums
 
@@ -35,15 +35,20 @@ PACKAGES = --constraint constraints.txt --editable ".$(if $(WANTED),[$(WANTED)])
 
 $(FOR_AUDIT): WANTED = $(EXTRAS)
 $(FOR_TESTS): WANTED = $(ALL_EXTRAS)
-$(FOR_AUDIT) $(FOR_TESTS): pyproject.toml constraints.txt | $(BIN)/uv
+$(FOR_AUDIT) $(FOR_TESTS): pyproject.toml constraints.txt | $(BIN)/uv $(BUILD)
 ifeq ($(TORCH),)
 	@echo "Installing into .venv. On Linux, torch's default build brings gigabytes of CUDA libraries; TORCH=cpu leaves them out."
 	@$(UV) $(PACKAGES) || { echo "uv failed, so pip takes over."; $(BIN)/pip install $(PACKAGES); }
 else
-	@echo "Installing into .venv, with torch's $(TORCH) build."
-	@rm -f .venv/.*-torch-*
-	@$(UV) $(PACKAGES) --torch-backend $(TORCH) --reinstall-package torch
+	@$(UV) $(PACKAGES) --torch-backend $(TORCH)
 endif
+	@touch $@
+
+# Torch's build has a stamp of its own, which every target shares.
+.venv/.torch-%: | $(BIN)/uv
+	@echo "Installing torch's $* build into .venv."
+	@rm -f .venv/.torch-*
+	@$(UV) --constraint constraints.txt --torch-backend $* --reinstall-package torch torch
 	@touch $@
 
 $(BIN)/uv:

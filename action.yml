@@ -48,6 +48,8 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
         TORCH_INDEX: ${{ inputs.torch-index }}
       run: |
+        # With update-environment off, setup-python does not say where its libpython is.
+        export LD_LIBRARY_PATH="${PYTHON%/*/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$PYTHON" -m venv "$RUNNER_TEMP/cl33"
         pip=("$RUNNER_TEMP/cl33/bin/pip" install --constraint "$GITHUB_ACTION_PATH/constraints.txt")
         if [ -n "$TORCH_INDEX" ]; then "${pip[@]}" --no-deps --index-url "$TORCH_INDEX" torch; fi
@@ -80,6 +82,10 @@ runs:
         if [ -n "$BASELINE" ]; then options+=("--baseline=$BASELINE"); fi
         if [ "$STRICT" = true ]; then options+=(--strict); fi
         if [ "$TRUST_CODE" = true ]; then options+=(--trust-code); fi
+        if [ -L "$RUNNER_TEMP/cl33/bin/python" ]; then
+          python=$(readlink -f "$RUNNER_TEMP/cl33/bin/python")
+          export LD_LIBRARY_PATH="${python%/*/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        fi
         # pytest splits this variable by its quotes, and expands nothing in it.
         export PYTEST_ADDOPTS=$ARGUMENTS
         status=0

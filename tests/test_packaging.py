@@ -27,6 +27,26 @@ def test_no_module_needs_a_posix_library_to_be_imported():
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_audit_and_make_test_keep_each_others_install(tmp_path):
+    (tools := tmp_path / ".venv" / "bin").mkdir(parents=True)
+    for tool in ("uv", "pip", "pytest"):
+        (tools / tool).write_text(f'#!/bin/sh\necho {tool} "$@" >> calls\n')
+        (tools / tool).chmod(0o755)
+    for name in ("pyproject.toml", "constraints.txt"):
+        (tmp_path / name).touch()
+
+    def installs(target, build):
+        (tmp_path / "calls").write_text("")
+        command = ["make", "-f", ROOT / "Makefile", target, f"TORCH={build}", "EXTRAS="]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+        calls = (tmp_path / "calls").read_text()
+        return calls.count("--reinstall-package torch"), calls.count("--editable")
+
+    runs = [("audit", "cpu"), ("test", "cpu"), ("audit", "cpu"), ("test", ""), ("test", "cu126")]
+    assert [installs(*run) for run in runs] == [(1, 1), (0, 1), (0, 0), (0, 0), (1, 0)]
+    assert installs("audit", "cpu") == (1, 0)
+
+
 def test_make_installs_the_extras_and_the_build_of_torch_only_on_request():
     def plan(*words):
         command = ["make", "--dry-run", "--always-make", "TORCH=", "EXTRAS=", *words]
