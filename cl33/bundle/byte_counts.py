@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from cl33.bundle.tokenising import Tokens
 
-# SentencePiece spells a character that it does not know as one such token for each byte.
+# SentencePiece's byte fallback writes an unknown character as one such token for each byte.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes each byte as one character. These stand for 0x80 to 0xBF, the
 # bytes that continue a UTF-8 character.
@@ -19,9 +19,9 @@ _CONTINUING = re.compile("[\u0122-\u0143\xa1-\xac\xae-\xbf]*")
 def bytes_between(
     text: str, tokens: Tokens, edges: Sequence[int], tokenizer: Tokenizer
 ) -> NDArray[np.int64]:
-    """Counts the text's own bytes from each edge to the next. An edge is the index of a token.
+    """Counts the text's own bytes between consecutive `edges`, which are token indices.
 
-    It does not matter what the tokenizer folds, drops or fails to know. Where an edge cuts a
+    Normalisation and unknown tokens therefore do not change the count. If an edge splits a
     character, each side gets the bytes that its tokens hold.
     """
     byte_level = _is_byte_level(tokenizer)
@@ -47,9 +47,9 @@ def _continuing_bytes(spellings: list[str], byte_level: bool) -> int:
 
 
 def bytes_spelt(rows: NDArray[np.int32], tokenizer: Tokenizer) -> NDArray[np.int64]:
-    """Counts the bytes that each row of ids spells, for rows whose text is not at hand.
+    """Counts the bytes that each row of ids (rows, time) decodes to, if its text is unknown.
 
-    A special token, such as the separator, stands for no text. Nor does an id with no spelling.
+    Special tokens and ids outside the vocabulary count as zero bytes.
     """
     byte_level, added = _is_byte_level(tokenizer), tokenizer.get_added_tokens_decoder()
 
@@ -79,11 +79,9 @@ def characters_spelt(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
             return len(_CONTINUING.sub("", spelling))
         if _FALLBACK_BYTE.fullmatch(spelling):
             return 1 - _continuing_bytes([spelling], byte_level)
-        return (
-            len(tokenizer.decoder.decode(["x", spelling])) - 1
-            if tokenizer.decoder
-            else len(spelling)
-        )
+        if tokenizer.decoder:
+            return len(tokenizer.decoder.decode(["x", spelling])) - 1
+        return len(spelling)
 
     return list(map(count, tokens))
 
@@ -106,5 +104,5 @@ def whole_characters(ids: list[int], tokenizer: Tokenizer) -> str:
 
 
 def _is_byte_level(tokenizer: Tokenizer) -> bool:
-    """Either step may be a sequence that holds the byte-level one."""
+    """Searches the printed form, because either component may be nested in a Sequence."""
     return "ByteLevel(" in f"{tokenizer.pre_tokenizer}{tokenizer.decoder}"

@@ -1,5 +1,6 @@
 """Checkpoint files, in our layout or a common trainer's: a state dict, a config and a step."""
 
+import json
 import pickle
 import re
 import zipfile
@@ -11,11 +12,12 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cl33.allocator import give_back_freed_memory
-from cl33.bundle import safe_format
 from cl33.bundle.damage import cut_off_cause, incompleteness
 from cl33.bundle.files import read_json, replacing
 from cl33.bundle.tree import CONFIG_FILE, File
@@ -24,9 +26,12 @@ from cl33.errors import AuditError, IntegrityError, first_line
 # This key of a config marks the checkpoint as one of our own classes.
 ARCHITECTURE = "cl33_architecture"
 NO_CONFIG = f"it holds no config; save the model's settings as {CONFIG_FILE} beside it"
-# A whole config is under the first of these keys that a checkpoint has.
+# A checkpoint with one of these keys has a complete config, so config.json is not read.
 WHOLE_CONFIG_KEYS = ("config", "cfg")
 STEP_KEYS = ("step", "iter_num", "global_step")
+# Our safetensors files keep their metadata as JSON under this key of the header. A tensor among the
+# metadata is stored with the weights, under this prefix.
+HEADER_KEY, METADATA_PREFIX = "cl33", "cl33_metadata."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +43,10 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Merges the places where trainers keep settings. Of two values, the later place's wins."""
+        """Merges config.json, Lightning's hyperparameters and the stored config, in that order."""
         lightning = _section(self.metadata, "hyper_parameters")
         found = self.config_beside | lightning
-        # Lightning saves a config that is an argument of the module one level further down.
+        # If the config was an argument of a Lightning module, it is inside hyper_parameters.
         for holder in (lightning, self.metadata):
             # nanoGPT has the trainer's settings in config, and the model's in model_args.
             found |= _section(holder, *WHOLE_CONFIG_KEYS) | _section(holder, "model_args")
@@ -62,7 +67,7 @@ class Checkpoint:
 
     @property
     def training(self) -> dict[str, Any]:
-        """The step and, if `cl33 train` made the file, its design, seed and recipe."""
+        """The step and, if `cl33 train` made the file, its design, seed and recipe hash."""
         kinds = {"design": str, "seed": int, "recipe_sha256": str}
         stored = self.metadata.get("training")
         pairs = stored.items() if isinstance(stored, Mapping) else ()
@@ -122,12 +127,30 @@ def read_model(file: File) -> Checkpoint:
 
 
 def read_checkpoint(path: Path, name: str) -> Checkpoint:
-    """Loads with `weights_only`. A file that this refuses is never tried again without it."""
     if cause := incompleteness(path):
         raise IntegrityError(f"{name}: {cause}")
-    if name.endswith(safe_format.SUFFIX):
-        state, metadata = safe_format.read(path, name)
-        return Checkpoint(name, _unwrapped(state), metadata)
+    read = _read_safetensors if name.endswith(".safetensors") else _read_torch
+    state, metadata = read(path, name)
+    if not state:
+        raise IntegrityError(f"{name}: holds no state dict")
+    return Checkpoint(name, _unwrapped(state), metadata)
+
+
+def _read_safetensors(path: Path, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            state = {key: file.get_tensor(key) for key in keys}
+            metadata = dict(json.loads((file.metadata() or {}).get(HEADER_KEY, "{}")))
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise IntegrityError(f"{name}: not a safetensors file: {first_line(error)}") from error
+    for key in [key for key in state if key.startswith(METADATA_PREFIX)]:
+        metadata[key.removeprefix(METADATA_PREFIX)] = state.pop(key)
+    return state, metadata
+
+
+def _read_torch(path: Path, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Loads with `weights_only`. A file that this refuses is never tried again without it."""
     try:
         mapped = zipfile.is_zipfile(path)
         contents = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
@@ -146,11 +169,8 @@ def read_checkpoint(path: Path, name: str) -> Checkpoint:
     if len(nested) > 1:
         raise AuditError(f"{name}: holds the state dicts {', '.join(map(str, nested))}; keep one")
     loose = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
-    state = contents[nested[0]] if nested else loose
-    if not state:
-        raise IntegrityError(f"{name}: holds no state dict")
     metadata = {key: value for key, value in contents.items() if key not in (nested or loose)}
-    return Checkpoint(name, _unwrapped(dict(state)), metadata)
+    return dict(contents[nested[0]] if nested else loose), metadata
 
 
 def _is_state_dict(value: Any) -> bool:
@@ -207,11 +227,20 @@ def save_checkpoint(
     """Saves in float16, which halves a bundle. Every figure is measured on the stored weights."""
     state = module.state_dict(keep_vars=True)
     halves = {id(value): value.detach().cpu().half() for value in state.values()}
-    stored = {key: halves[id(value)] for key, value in state.items()}  # Ties stay tied.
+    stored = {key: halves[id(value)] for key, value in state.items()}  # Tied tensors stay tied.
     settings = {ARCHITECTURE: type(module).__name__, **config.model_dump()}
     metadata = {"config": settings, "step": step, **extras}
     with replacing(path) as scratch, scratch.open("wb") as file:
-        if path.suffix == safe_format.SUFFIX:
-            file.write(safe_format.encode(stored, metadata))
-        else:  # Given a path, torch would store its name in the bytes.
+        if path.suffix == ".safetensors":
+            file.write(_as_safetensors(stored, metadata))
+        else:  # Given a path, torch would store the scratch file's name in the archive.
             torch.save({"model_state": stored, **metadata}, file)
+
+
+def _as_safetensors(state: dict[str, Tensor], metadata: dict[str, Any]) -> bytes:
+    """The format allows no shared memory, so a tied tensor keeps only its first name."""
+    first_names = {id(tensor): key for key, tensor in reversed(state.items())}
+    tensors = {key: state[key].contiguous() for key in first_names.values()}
+    plain = {key: one for key, one in metadata.items() if not isinstance(one, Tensor)}
+    tensors |= {METADATA_PREFIX + key: one for key, one in metadata.items() if key not in plain}
+    return save(tensors, {HEADER_KEY: json.dumps(plain)})

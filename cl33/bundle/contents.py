@@ -15,7 +15,7 @@ _TRAINER_STATE = re.compile(r"(.*/)?(optimizer|scheduler|scaler|rng_state)([_-]\
 
 
 def _preferred(names: list[str]) -> list[str]:
-    """Beside a .pt file, one in another format is usually an export of it."""
+    """Prefers .pt files, because another format beside one is usually an export of it."""
     return [name for name in names if name.endswith((".pt", ".pth"))] or names
 
 
@@ -30,7 +30,7 @@ def _only(tree: Tree, names: list[str], what: str, cure: str) -> str | None:
 
 
 def _named(tree: Tree, path: Path) -> str:
-    """Returns the tree's name for a path, which may be relative to here or to the folder."""
+    """Returns the tree's name for a path, relative to the current folder or to the tree's."""
     assert tree.folder
     # The file itself is not resolved, because in a Hub snapshot it links to outside the folder.
     folder, located = tree.folder.resolve(), path.absolute().parent.resolve() / path.name

@@ -1,4 +1,4 @@
-"""Recognises files that never arrived whole: Git LFS pointers, and files that are cut off."""
+"""Recognises incomplete downloads: Git LFS pointers and truncated files."""
 
 import zipfile
 from pathlib import Path
@@ -16,7 +16,7 @@ def cut_off_cause(path: Path) -> str:
 
 
 def incompleteness(path: Path) -> str | None:
-    """Returns the cause and its cure, if the file's own format proves that it is incomplete."""
+    """Returns the cause and the fix, if the file's own format proves that it is incomplete."""
     with path.open("rb") as file:
         start = file.read(len(LFS_POINTER))
     if start == LFS_POINTER:
@@ -29,7 +29,7 @@ def _is_cut_off(path: Path, start: bytes) -> bool:
         return path.suffix in BINARY_SUFFIXES
     if start.startswith(b"PK\x03\x04"):  # A checkpoint or an .npz keeps its index at the end.
         return not zipfile.is_zipfile(path)
-    if start.startswith(b"PAR1"):  # A parquet file ends as it starts.
+    if start.startswith(b"PAR1"):  # A parquet file also ends with these magic bytes.
         with path.open("rb") as file:
             file.seek(-4, 2)
             return file.read() != b"PAR1"

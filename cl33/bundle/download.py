@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub into its shared cache, and puts each failure in one line."""
+"""Downloads from the Hub into its shared cache, and explains each failure in one line."""
 
 import errno
 from pathlib import Path
@@ -17,7 +17,7 @@ OFFLINE = "offline mode is on and the file is not cached; unset HF_HUB_OFFLINE"
 
 
 class Absent(AuditError):
-    """This file is not on the Hub or, offline, not in the cache. Another one may be."""
+    """The file is not on the Hub, or not cached while offline, so the caller may try another."""
 
 
 def explain(error: BaseException) -> str:

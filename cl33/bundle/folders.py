@@ -22,7 +22,7 @@ DOCUMENT_KINDS = (
 )
 NAMES_SHOWN = 3
 
-# What tools leave behind without being asked. It is never part of a bundle or of a corpus.
+# Caches, backups and other files that tools create. They are never part of a bundle or corpus.
 _LITTER = re.compile(
     rf"""
       \.git.* | \.cache | __pycache__ | \.(pytest|mypy|ruff)_cache | \.venv | \.ipynb_checkpoints
@@ -30,7 +30,7 @@ _LITTER = re.compile(
     | (?i: Thumbs\.db | desktop\.ini | \$RECYCLE\.BIN )        # Windows
     | .*:Zone\.Identifier                                      # a Windows download, seen from WSL
     | .*~ | \..*\.sw[a-p] | \.\#.* | \#.*\# | ~\$.*            # editors' backups and locks
-    | {SCRATCH_PREFIX}.*                                       # our own, after a kill
+    | {SCRATCH_PREFIX}.*                                       # our own temporary files
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -85,8 +85,8 @@ def find_documents(folder: Path, pattern: str = TEXT_FILES) -> list[Path]:
     """Returns a folder's documents, in the same order on every platform.
 
     Hidden files are left out unless the pattern spells out their dot, because they are often
-    copies: Jupyter's checkpoint of a held-out document must not be trained on. What was left out
-    is said on standard error.
+    copies: Jupyter's checkpoint of a held-out document must not be trained on. Skipped files are
+    listed on standard error.
     """
     spelt_out = [part for part in PurePath(pattern).parts if is_hidden(part)]
 
@@ -126,7 +126,7 @@ def _suffix(path: Path) -> str:
 
 
 def _is_about(path: Path) -> bool:
-    """Whether the file describes the corpus, and so says nothing about its kind."""
+    """Whether the file is a README or a licence, whose suffix may differ from the corpus's."""
     return uncompressed(path).stem.lower() in ("readme", "licence", "license", "copying", "notice")
 
 

@@ -1,4 +1,4 @@
-"""The files of a `transformers` model, on the Hub or in a folder, and a ledger's pin of them."""
+"""The files of a `transformers` model, on the Hub or in a folder, and their pinned hash."""
 
 import hashlib
 import re
@@ -44,7 +44,7 @@ def download_model(repository: str, revision: str | None) -> Path:
     def first_of(*names: str) -> Path | AuditError:
         absent: list[AuditError] = []
         for name in names:
-            # The cache remembers a 404. After an outage only the cache is asked, to wait just once.
+            # The cache remembers a 404. After a network error, asking only it avoids more waits.
             is_known = try_to_load_from_cache(repository, name, revision=commit) if commit else None
             options = {
                 "revision": commit or revision,
@@ -84,7 +84,7 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class HubModel:
-    """With `pins_required` off, a missing pin is let through, so that freeze can write it."""
+    """With `pins_required` off, the commit and hash may be missing, so that freeze can add them."""
 
     repository: str
     revision: str | None = None

@@ -70,7 +70,7 @@ def format_manifest(hashes: dict[str, str]) -> str:
 
 
 def write_manifest(folder: Path, hashes: dict[str, str]) -> None:
-    """A manifest that is a link is replaced, since in a Hub snapshot it leads into the cache."""
+    """Replaces a symbolic link, because in a Hub snapshot it points into the shared cache."""
     require_listable(folder, hashes)
     write_text(folder / MANIFEST, format_manifest(hashes), follow_link=False)
 

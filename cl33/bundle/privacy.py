@@ -1,4 +1,4 @@
-"""Takes local folders out of what we write for others to read, since a path can name its user."""
+"""Removes local folders from reports, because a path can reveal a user's name."""
 
 import json
 import re
@@ -34,9 +34,8 @@ def without_folders(value: Any, names: Mapping[Any, str] | None = None) -> Any:
 
     def cleaned(item: Any) -> Any:
         if isinstance(item, str):
-            return escaped(
-                pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], item)
-            )
+            text = pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], item)
+            return escaped(text)
         if isinstance(item, dict):
             return {cleaned(key): cleaned(one) for key, one in item.items()}
         return list(map(cleaned, item)) if isinstance(item, list | tuple) else item

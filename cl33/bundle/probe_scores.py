@@ -12,7 +12,7 @@ _OTHER_MEASURE = re.compile(r"top.?[2-9]|@[2-9]|bits|loss|\bce\b|count|rows|weig
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yields each primitive in nested data, after the keys that lead to it."""
+    """Yields (path of keys, value) for each primitive in nested data."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, (*path, str(key)))

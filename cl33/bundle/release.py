@@ -30,7 +30,7 @@ def differences_from_pins(tree: Tree) -> list[str]:
 
 
 def folder_name(folder: Path) -> str:
-    """Returns a name that is safe in a test id. No other folder may pass for one of ours."""
+    """Returns a name that is safe in a test id. Only our bundles may use our names."""
     if folder.resolve() == paths.REFERENCE.resolve():
         return REFERENCE
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", folder.resolve().name)[:60] or "folder"

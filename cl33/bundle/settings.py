@@ -12,4 +12,4 @@ class Settings:
     batch_rows: int | None = None
     resume: Path | None = None
     exhaustive: bool = False  # Whether the causality test tries every split.
-    quick: bool = False  # Whether each slice gives way to a small sample of its rows.
+    quick: bool = False  # Whether only a small sample of each slice's rows is scored.

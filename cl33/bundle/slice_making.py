@@ -1,4 +1,4 @@
-"""Cuts a bundle's two slices out of held-out text."""
+"""Makes a bundle's two evaluation sets from held-out text: one for the LM, one for the probe."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Frozen token ids: an .npy of rows, or an .npz that also says which source each row is from."""
+"""A slice is a fixed evaluation set of token ids: an .npy, or an .npz with each row's source."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ from cl33.errors import AuditError, IntegrityError, first_line
 # This limits both a file and what an archive expands to. The release's largest slice has 0.2 MB.
 MAX_SLICE_BYTES = 256 << 20
 MAX_ID = 2**31 - 1
-# A sample has at least so many rows in all, and from each source. An interval takes two.
+# The fewest rows of a sample, in all and from each source. A confidence interval needs two.
 SAMPLED_ROWS, SAMPLED_A_SOURCE = 4, 2
 NPZ_KEYS = ("ids", "src_id", "sources")
 
@@ -33,7 +33,7 @@ class Slice:
     protocol: str = "rows as stored"
     # (rows,), for a slice that was cut from a text: the bytes of that text which each row scores.
     text_bytes: NDArray[np.int64] | None = None
-    sample_of: "tuple[Slice, list[int]] | None" = None  # The whole slice, and these rows' places.
+    sample_of: "tuple[Slice, list[int]] | None" = None  # The whole slice, and the row indices.
 
     @cached_property
     def sha256(self) -> str:
@@ -57,7 +57,7 @@ class Slice:
         )
 
     def sample(self) -> "Slice":
-        """Draws a few rows from each source, by a seed that the ids give."""
+        """Draws a few rows from each source. The hash of the ids is the seed."""
         random = np.random.default_rng(int(self.sha256, 16))
         sources = np.zeros(len(self.ids)) if self.sources is None else self.sources
         pools = [np.flatnonzero(sources == name) for name in np.unique(sources)]
@@ -88,25 +88,27 @@ def read_slice(path: Path, name: str) -> Slice:
         raise IntegrityError(f"{name}: {cause}") from error
 
 
+def _require_within_limit(size: int, name: str) -> None:
+    if size > MAX_SLICE_BYTES:
+        raise AuditError(f"{name}: expands past the limit of {MAX_SLICE_BYTES:,} bytes")
+
+
 def _read_array(file: IO[bytes], name: str) -> NDArray[Any]:
     """Checks the header first, because a few bytes can ask for any amount of memory."""
     formats = np.lib.format
     is_version_1 = formats.read_magic(file) == (1, 0)
     read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
     shape, _, dtype = read_header(file)
-    if math.prod(shape) * max(dtype.itemsize, 1) > MAX_SLICE_BYTES:
-        raise AuditError(f"{name}: expands past the limit of {MAX_SLICE_BYTES:,} bytes")
+    _require_within_limit(math.prod(shape) * max(dtype.itemsize, 1), name)
     file.seek(0)
     return formats.read_array(file, allow_pickle=False)
 
 
 def _read_archive(archive: zipfile.ZipFile, name: str) -> Slice:
     if missing := [key for key in NPZ_KEYS if f"{key}.npy" not in archive.namelist()]:
-        raise IntegrityError(
-            f"{name}: has no {' or '.join(missing)}; it needs ids, src_id, sources"
-        )
-    if sum(member.file_size for member in archive.infolist()) > MAX_SLICE_BYTES:
-        raise AuditError(f"{name}: expands past the limit of {MAX_SLICE_BYTES:,} bytes")
+        cause = f"has no {' or '.join(missing)}; it needs ids, src_id, sources"
+        raise IntegrityError(f"{name}: {cause}")
+    _require_within_limit(sum(member.file_size for member in archive.infolist()), name)
     ids, src_id, sources = (_read_array(archive.open(f"{key}.npy"), name) for key in NPZ_KEYS)
     ids = _token_ids(ids, name)
     if sources.ndim != 1 or sources.dtype.kind not in "US" or len(set(sources)) < len(sources):
@@ -115,8 +117,7 @@ def _read_archive(archive: zipfile.ZipFile, name: str) -> Slice:
         raise IntegrityError(f"{name}: src_id must hold one integer for each of {len(ids)} rows")
     if src_id.min() < 0 or src_id.max() >= len(sources):
         raise IntegrityError(f"{name}: a src_id lies outside the {len(sources)} sources")
-    if len(ids) * sources.itemsize > MAX_SLICE_BYTES:
-        raise AuditError(f"{name}: expands past the limit of {MAX_SLICE_BYTES:,} bytes")
+    _require_within_limit(len(ids) * sources.itemsize, name)
     return Slice(name, ids, sources.astype(str)[src_id])
 
 

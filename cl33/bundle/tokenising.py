@@ -1,4 +1,4 @@
-"""Tokenises a text of any length piece by piece, to the same ids as in one piece.
+"""Tokenises a long text in overlapping chunks, with the same ids as a single call gives.
 
 The library needs some 180 bytes of memory for each byte that it is given at once.
 """
@@ -35,7 +35,7 @@ def tokenise(text: str, tokenizer: Tokenizer) -> Tokens:
 
 @contextmanager
 def _exact_offsets(tokenizer: Tokenizer) -> Iterator[None]:
-    """Sets the post-processor aside, because it may trim the spaces off each token's offsets."""
+    """Disables the post-processor, because it may trim the spaces off each token's offsets."""
     processor, tokenizer.post_processor = tokenizer.post_processor, None
     try:
         yield
@@ -76,7 +76,7 @@ def _pieces(text: str, tokenizer: Tokenizer) -> Iterator[Table]:
 def _restart(piece: Table, starts_a_word: NDArray[np.bool_], latest: int) -> int:
     """Picks where the next piece starts: at a word if one is near, and otherwise at a token.
 
-    In a long run of one character, a piece that started elsewhere would never fall into step.
+    In a long run of one character, pieces that start mid-token would never agree.
     """
     starts = piece[:, 1]
     near = (latest - OVERLAP_CHARACTERS < starts) & (starts <= latest)

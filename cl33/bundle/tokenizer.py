@@ -127,7 +127,7 @@ def name_separator(tokenizer: Tokenizer, token: str | None) -> None:
 
 
 def _for_plain_text(tokenizer: Tokenizer, eos_token: str | None) -> Tokenizer:
-    """Users' text stays text: a typed "<|endoftext|>" is 13 characters, not the separator."""
+    """Turns off truncation, padding and the parsing of special tokens, such as a typed "</s>"."""
     tokenizer.encode_special_tokens = True
     name_separator(tokenizer, eos_token)
     tokenizer.no_truncation()
@@ -164,7 +164,7 @@ def encode(texts: list[str], tokenizer: Tokenizer | None = None) -> list[list[in
 
 
 def spell(token: int, tokenizer: Tokenizer | None = None) -> str:
-    """A token with no spelling, such as one of the chat checkpoint's five, shows as <id>."""
+    """Decodes one token. An id that the tokenizer lacks shows as <id>."""
     if tokenizer is None and 0 <= token < VOCABULARY:
         tokenizer = load_tokenizer()
     if tokenizer is None or tokenizer.id_to_token(token) is None:

@@ -16,12 +16,10 @@ from cl33.errors import AuditError, ManifestMismatch, escaped
 Kind = Literal["changed", "incomplete", "misplaced", "missing", "unlisted"]
 # Changed line endings are looked for only in files up to this size.
 MAX_SOURCE_BYTES = 16 << 20
-# These files belong to a checkpoint that lies beside them.
-CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG = (
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
+# These files describe the checkpoint in the same folder.
+CONFIG_FILE = "config.json"
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 # `cl33 train --save-every` keeps its intermediate checkpoints in this subfolder.
 STEPS = "steps"
 
@@ -44,7 +42,7 @@ class Tree:
     folder: Path | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     cure: str = "restore it, or run cl33 manifest or cl33 freeze if the change is yours"
-    found: dict[str, str] = field(default_factory=dict)  # the hashes of the files read so far
+    found: dict[str, str] = field(default_factory=dict)  # The hashes of the files read so far.
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Tree":
@@ -56,7 +54,7 @@ class Tree:
 
     @classmethod
     def as_it_stands(cls, folder: Path, names: list[str] | None = None) -> "Tree":
-        """Trusts the files as they are, unless one is cut off. By default it takes all of them."""
+        """Hashes the named files, or all of them, without a manifest. Refuses a truncated file."""
         if not folder.is_dir():
             raise AuditError(f"{folder}: no such folder")
         require_listable(folder, names := files_to_list(folder) if names is None else names)
@@ -70,7 +68,7 @@ class Tree:
         if name not in self.hashes:
             raise ManifestMismatch(f"{name}: not listed in {MANIFEST}, so it is not loaded")
         if difference := self.difference(name):
-            # A file that never arrived whole says nothing against whoever published it.
+            # A truncated download is the user's problem, and must not fail the release.
             failure = AuditError if difference.kind == "incomplete" else ManifestMismatch
             raise failure(str(difference))
         return self.locate(name)
@@ -85,9 +83,8 @@ class Tree:
 
     def unlisted(self) -> list[Difference]:
         names = self._strays - set(map(self._misplaced, self.hashes))
-        return [
-            Difference("unlisted", escaped(n), f"not listed in {MANIFEST}") for n in sorted(names)
-        ]
+        cause = f"not listed in {MANIFEST}"
+        return [Difference("unlisted", escaped(name), cause) for name in sorted(names)]
 
     def differences(self) -> list[Difference]:
         return sorted([*filter(None, map(self.difference, self.hashes)), *self.unlisted()])
@@ -141,7 +138,7 @@ def _look(name: str) -> str:
 
 
 def listed_hashes(folder: Path) -> dict[str, str]:
-    """Returns what the manifest of this folder, or of the run that it is the steps of, lists."""
+    """Returns the hashes in this folder's manifest. A steps/ folder uses its parent's."""
     if (folder / MANIFEST).is_file():
         return read_manifest(folder / MANIFEST)
     above = listed_hashes(folder.parent) if folder.name == STEPS else {}
@@ -162,7 +159,7 @@ class File:
 
     @classmethod
     def loose(cls, path: Path) -> "File":
-        """Opens a file by its path. It and its companions must match a manifest beside them."""
+        """Opens a file by its path. If its folder's manifest lists it, the hash must match."""
         if not path.is_file():
             raise AuditError(f"{path}: no such file")
         folder = path.parent

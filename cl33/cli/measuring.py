@@ -1,4 +1,4 @@
-"""The commands that measure one thing and judge nothing."""
+"""The commands that print metrics, without comparing them with a ledger."""
 
 from contextlib import suppress
 from pathlib import Path

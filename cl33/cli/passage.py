@@ -12,7 +12,7 @@ COLUMN = 38
 def side_by_side(
     ids: list[int], predictions: list[int], tokenizer: Tokenizer
 ) -> tuple[list[str], list[dict[str, object]]]:
-    """Returns lines for a terminal, where a miss stands in [brackets], and the tokens for JSON."""
+    """Returns terminal lines, with wrong tokens in [brackets], and a list of tokens for JSON."""
     tokens: list[dict[str, object]] = [
         {"text": spell(token, tokenizer), "decoded": spell(guess, tokenizer), "hit": token == guess}
         for token, guess in zip(ids, predictions, strict=True)

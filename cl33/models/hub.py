@@ -40,7 +40,7 @@ class HubBinding(NativeBinding):
                 self.network = _load(name)
         except AuditError:
             raise
-        except Exception as error:  # Transformers passes on those of the Hub client and of torch.
+        except Exception as error:  # Transformers passes on the errors of many libraries.
             require_complete_files(name)
             raise AuditError(f"{name}: cannot load it as a causal LM: {explain(error)}") from error
         evidence = f"{type(self.network).__name__}; the input of its output layer stands in for Bs"
@@ -57,7 +57,7 @@ class HubBinding(NativeBinding):
 
 
 def _folder(name: str) -> Path:
-    """Returns the model's verified files. A model on the Hub is downloaded first."""
+    """Returns the model's folder, verified. A model on the Hub is downloaded first."""
     if not (folder := Path(name)).is_dir():
         folder = download_model(*split_revision(name)).parent
         verify_listed(folder, lambda file: (folder / file).exists())
@@ -149,7 +149,7 @@ def _left_out(config: Any, unused_keys: set[str]) -> list[str]:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """Its report on a bad checkpoint takes dozens of lines, and we give the cause in one."""
+    """Silences the long loading report of `transformers`, since we give the cause in one line."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

@@ -1,4 +1,4 @@
-"""Binds a module that already follows our protocol, and so needs no translation."""
+"""Wraps a module that already implements `OperatorModel`, and so needs no adapter."""
 
 from collections.abc import Callable
 from typing import Any

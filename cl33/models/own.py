@@ -26,7 +26,7 @@ from cl33.models.native import NativeBinding
 from cl33.models.probe import ACTIVATIONS, Probe
 
 Module = TypeVar("Module", bound=nn.Module)
-# A checkpoint from another trainer is known as one of our model by these tensors.
+# These keys identify our architecture in a checkpoint that another trainer wrote.
 OUR_TENSORS = {"emitter.backbone.embed_tokens.weight", "readout.start", "readout.sharpness"}
 
 
@@ -35,7 +35,7 @@ def has_our_tensors(checkpoint: Checkpoint) -> bool:
 
 
 def _model_settings(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out a trainer's own settings. A misspelling of one of ours stays, to be refused."""
+    """Drops a trainer's own settings, but keeps a near miss of ours so that validation fails."""
     fields = LMConfig.model_fields
     if not settings.keys() & fields:
         raise AuditError(f"{checkpoint.name}: {NO_CONFIG}")

@@ -1,7 +1,7 @@
-"""A plain causal LM from `transformers`, behind the protocol of an operator model.
+"""A plain causal LM from `transformers`, with the interface of an operator model.
 
-The input of its output layer stands in for Bs, and Bq and Bk are empty. The cuts and the scorer
-that judge operator models then apply to it unchanged.
+The input of its output layer stands in for Bs, and Bq and Bk are empty. The same ablations and
+scoring code then work on both kinds of model.
 """
 
 from contextlib import suppress
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from cl33.errors import AuditError, Unsupported, first_line
 from cl33.record import Edit, Record
 
-# Architectures give the longest input under one of these names.
+# Configs give the context length under one of these names.
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 DEFAULT_CONTEXT = 1024
 
@@ -33,7 +33,7 @@ def _position_limit(network: Any) -> int | None:
     config = network.config.get_text_config()
     limits = (getattr(config, key, None) for key in CONTEXT_KEYS)
     limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-    # RoBERTa and its kin number their positions from just after the padding id.
+    # RoBERTa-style models number their positions from just after the padding id.
     table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return limit - padding - 1 if limit and padding is not None else limit
@@ -51,18 +51,15 @@ class PlainLM(nn.Module):
 
     @property
     def embedding(self) -> Tensor:
-        weight: Tensor = self.network.get_input_embeddings().weight
-        return weight
+        return self.network.get_input_embeddings().weight
 
     @property
     def head_weight(self) -> Tensor:
-        weight: Tensor = self.network.get_output_embeddings().weight
-        return weight
+        return self.network.get_output_embeddings().weight
 
     @property
     def head_bias(self) -> Tensor:
-        bias: Tensor = self.network.get_output_embeddings().bias
-        return bias
+        return self.network.get_output_embeddings().bias
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         def replace(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
@@ -72,7 +69,7 @@ class PlainLM(nn.Module):
             return self._logits(ids)
 
     def emit(self, ids: Tensor) -> Record:
-        """Some heads, such as RoBERTa's, transform the last hidden state before that layer."""
+        """Hooks the output layer's input, which in RoBERTa is not the last hidden state."""
         reached: list[Tensor] = []
 
         def stop(_: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -89,13 +86,12 @@ class PlainLM(nn.Module):
 
     def _logits(self, ids: Tensor) -> Tensor:
         try:
-            logits: Tensor = self.network(input_ids=ids, use_cache=False).logits
+            return self.network(input_ids=ids, use_cache=False).logits
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
             cause = f"fails on rows of {ids.shape[1]:,} ids: {first_line(error)}"
             raise AuditError(f"{type(self.network).__name__}: {cause}") from error
-        return logits
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
         if cut:

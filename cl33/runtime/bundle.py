@@ -76,7 +76,7 @@ class Bundle:
 
     @property
     def has_operators(self) -> bool:
-        """It is false for a ledger of plain models, to which the paper's claims do not apply."""
+        """False if the ledger has only plain models, to which the paper's claims do not apply."""
         return not self.hub_models or len(self.hub_models) < len(self.ledger.checkpoints)
 
     def file(self, name: str) -> File:
@@ -90,7 +90,7 @@ class Bundle:
         return self._slices.once(name, read)
 
     def use_slice(self, name: str, rows: Slice) -> None:
-        """Puts other rows in the place of one of the ledger's slices."""
+        """Replaces one of the ledger's slices with these rows."""
         self._slices[name] = rows
 
     @property

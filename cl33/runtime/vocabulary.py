@@ -1,4 +1,4 @@
-"""Finds out which tokenizer a model uses. The size of its vocabulary can only rule one out.
+"""Finds out which tokenizer a model uses. The vocabulary size alone never identifies one.
 
 Many tokenizers have about as many tokens as GPT-2's, so something has to name the tokenizer: a
 Hub model's own files, a tokenizer.json beside a checkpoint, or the checkpoint's origin.
@@ -62,7 +62,7 @@ def _beside(checkpoint: File) -> Tokenizer | None:
     paths = [file.verified() for file in files]
     if paths and paths[0].name == TOKENIZER_FILE:
         return read_tokenizer(paths[0])
-    # An older layout, such as vocab.json with merges.txt, has only the config in common.
+    # `transformers` reads the older layouts, such as vocab.json with merges.txt.
     return tokenizer_of(str(paths[0].parent)) if paths else None
 
 

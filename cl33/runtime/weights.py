@@ -41,7 +41,7 @@ class Weights:
         self.device = available_device(device)
         self.evidence: list[str] = []
         self.training: dict[str, Any] = {}  # What the checkpoint says of its step, seed and recipe.
-        self.testimonies: dict[str, Testimony] = {}  # what the author's script gave for each slice
+        self.testimonies: dict[str, Testimony] = {}  # The author's script's output, by slice.
         self._loaded = Memo()
 
     def once(self, key: str, make: Callable[[], T]) -> T:
@@ -53,7 +53,7 @@ class Weights:
     def unload(self) -> None:
         if self._loaded:
             self._loaded.clear()
-            gc.collect()  # a model and its hooks refer to each other
+            gc.collect()  # A model and its hooks refer to each other.
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -64,7 +64,7 @@ class Weights:
         return self.once("checkpoint", lambda: read_model(file))
 
     def require_record(self) -> None:
-        """A ledger's plain model has no operators, and nothing may stand in for them there."""
+        """Raises `NoRecord` for a ledger's plain model, so that no claim is judged on it."""
         if self.pinned:
             raise NoRecord(f"{self.pinned.repository} is a plain model, with no operator record")
 
@@ -89,7 +89,7 @@ class Weights:
                 return HubBinding(name, self.device)
             if isinstance(self.source, str):
                 return HubBinding(self.source, self.device)
-            # A script shows whether the logits are finite. An unused buffer then need not be.
+            # With a script, its logits are checked instead, since an unused buffer may hold NaNs.
             if BOTTLENECK_SCRIPT not in self.source.tree.hashes:
                 _require_finite(self.checkpoint)
             self.training = self.checkpoint.training
@@ -142,7 +142,7 @@ class Weights:
 
     @contextmanager
     def untrained(self, seed: int = 0) -> Iterator[None]:
-        """Inside it the model has untrained weights: small random matrices, unit gains, no bias."""
+        """Temporarily resets the weights: small random matrices, unit gains, no bias."""
         parameters = dict(self.binding.module.named_parameters())
         if not parameters:
             raise Unsupported("the adapter does not show the model's parameters")

@@ -1,4 +1,4 @@
-"""Tokenised sources, split by document, and the rows drawn from them."""
+"""Tokenises the sources, splits each by document, and draws training rows."""
 
 import hashlib
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ AnyRecipe = TypeVar("AnyRecipe", bound=LMRecipe)
 
 @dataclass(frozen=True)
 class Split:
-    """One source's tokens. Its first documents are for training, and its last are held out."""
+    """One source's tokens, in the order of its documents: training, validation and test."""
 
     train: Ids
     tuning: Ids
@@ -50,7 +50,7 @@ def split_documents(name: str, texts: list[Ids]) -> Split:
 
 
 def training_tokenizer(name: str) -> Tokenizer:
-    """Loads a user's tokenizer, and fits it to our training: a separator, and no start token."""
+    """Loads a user's tokenizer, adds an end token if it has none, and removes a start token."""
     tokenizer = named_tokenizer(name)
     if separator(tokenizer) is None:
         tokenizer.add_special_tokens([SEPARATORS[0]])

@@ -31,7 +31,7 @@ def fit(
     state_file: Path | None,
     after_step: Callable[[int], None] = lambda _: None,
 ) -> float:
-    """Trains up to `steps`, resuming from `state_file`. Returns the seconds of all its runs."""
+    """Trains up to `steps`, resuming from `state_file`. Returns the total training seconds."""
     steppers = optimisers(model, vocab_size, settings)
     groups = [
         (stepper, index, group["lr"])

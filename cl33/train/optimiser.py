@@ -1,4 +1,4 @@
-"""Muon for hidden matrices, Adam for the rest, on one warm-up and decay schedule."""
+"""Muon for hidden matrices, Adam for the rest, with one learning-rate schedule."""
 
 from collections.abc import Iterable
 from typing import Any

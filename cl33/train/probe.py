@@ -55,8 +55,8 @@ def train_probe(
     device, vocab_size = subject.device, subject.model.vocab_size
     records, tokens = capture(subject, rows), rows.flatten()
     sample = records[:: max(1, len(records) // 50_000)].float()
-    # A nearly constant coefficient is not stretched so far that float16 weights would lose it. The
-    # floor follows the coefficient's own size, since models emit them on very different scales.
+    # Inputs are standardised. The floor on the standard deviation keeps the folded weights within
+    # float16's precision. It is relative to the mean, because models' scales differ widely.
     floor = (sample.mean(0).abs() / 100).clamp(min=1e-4)
     mean, spread = sample.mean(0).to(device), sample.std(0).maximum(floor).to(device)
 
@@ -78,9 +78,9 @@ def train_probe(
         targets = tokens[chosen].to(device)
         return loss(features, probe.output.weight, probe.output.bias, targets, draw)
 
-    with torch.enable_grad():  # A foreign script may have turned gradients off for good.
+    with torch.enable_grad():  # A foreign script may have turned gradients off globally.
         seconds = fit(probe, loss_at, settings.steps, vocab_size, settings, state_file)
-    with torch.no_grad():  # A probe reads raw records, so its first layer takes over the scaling.
+    with torch.no_grad():  # Folds the standardisation into the first layer.
         probe.hidden.weight /= spread
         probe.hidden.bias.sub_(probe.hidden.weight @ mean)
     return probe, seconds
@@ -97,7 +97,7 @@ def save_probe(
 ) -> None:
     """Also stores the tokens that the probe saw, and the scores of its float16 weights."""
     seen = rows.flatten().bincount(minlength=probe.vocab_size) > 0
-    # The probe is scored in another file, so that a kill never leaves one without its scores.
+    # A temporary copy is scored, so that a kill never leaves a probe without its scores.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         save_checkpoint(Path(scratch, PROBE), probe, probe.config, steps)
         scores = _scores(File(Tree.as_it_stands(Path(scratch), [PROBE]), PROBE), subject, heldout)

@@ -1,4 +1,4 @@
-"""The recipe file: what text to read, what to train on it, and what to freeze."""
+"""The recipe file: what text to read, what to train on it, and how many rows to hold out."""
 
 import re
 from pathlib import Path
@@ -122,7 +122,7 @@ class ControlsRecipe(LMRecipe):
 def read_recipe(
     path: Path, settings: Path | None = None, column: str | None = None, **changes: object
 ) -> Recipe:
-    """`path` is a recipe, or else a corpus, which is trained on by the recipe `settings`.
+    """`path` is a recipe or a corpus. For a corpus, the recipe is `settings` or our small one.
 
     `changes` replace the recipe's own keys, unless they are None.
     """

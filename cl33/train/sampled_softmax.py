@@ -6,16 +6,16 @@ from torch import Tensor
 
 
 class SampledSoftmax:
-    """Each token is a negative with its own chance, and is weighed by the inverse of that chance.
+    """Samples each token as a negative independently, and weights it by 1 / its probability.
 
-    The softmax's denominator is then unbiased, and exact once every chance is 1. For training only:
-    every figure that we report uses the whole vocabulary.
+    The softmax's denominator is then unbiased, and exact once every probability is 1. Only
+    training uses this. Every reported metric uses the full softmax.
     """
 
     def __init__(self, counts: Tensor, negatives: int) -> None:
         weights = (counts.double() + 1) ** 0.75
         chance = weights * negatives / weights.sum()
-        for _ in range(20):  # What the cap at 1 takes from common tokens goes to the others.
+        for _ in range(20):  # Clips at 1, and renormalises so that the sum stays `negatives`.
             chance = (chance * negatives / chance.sum()).clamp(max=1)
         self.chance = chance.float()
 
@@ -32,7 +32,7 @@ class SampledSoftmax:
         negative_rows, target_rows = F.embedding(tokens, weight).split(sizes)
         negative_bias, target_bias = F.embedding(tokens, bias[:, None]).split(sizes)
         target_logit = (features * target_rows).sum(-1, keepdim=True) + target_bias
-        # One product gives every negative's logit less the target's; column 0 is the target's 0.
+        # One product gives each negative's logit minus the target's. Column 0 is the target.
         left = torch.cat([features, torch.ones_like(target_logit), target_logit], dim=1)
         right = [negative_rows, negative_bias - log_chance, -torch.ones_like(negative_bias)]
         logits = left @ F.pad(torch.cat(right, dim=1), (0, 0, 1, 0)).T

@@ -36,13 +36,9 @@ def _read_files(source: Source, recipe_folder: Path, packages: Path) -> Iterable
         raise AuditError(f"{root}: no such file or folder, for source {source.name}")
     paths = [root] if root.is_file() else find_documents(root, source.files)
     if not paths:
-        wanted = (
-            "*.txt, *.md, *.jsonl, *.csv or *.parquet"
-            if source.files == TEXT_FILES
-            else source.files
-        )
+        wanted = source.files.replace(TEXT_FILES, "*.txt, *.md, *.jsonl, *.csv or *.parquet")
         raise AuditError(f"{root}: source {source.name} has no file that matches {wanted}")
-    # A pattern may take a whole tree of code, in which a .json file is text like any other.
+    # A pattern may match a tree of source code, whose .json files are plain text, not tables.
     has_tables = source.files == TEXT_FILES or source.text_column or all(map(is_table, paths))
     if source.reader == "text" and has_tables:
         return (read_documents(path, source.text_column) for path in paths)
@@ -78,10 +74,6 @@ def _run(command: list[str], folder: Path, package: str) -> None:
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise AuditError(f"{package}: cannot download ({cause}); {cure}")
-
-
-def _text(path: Path) -> Iterable[str]:
-    yield read_text(path)
 
 
 def _wordnet(path: Path) -> Iterable[str]:
@@ -123,7 +115,7 @@ def _r_novels(path: Path) -> Iterable[str]:
 
 
 READERS: dict[str, Callable[[Path], Iterable[str]]] = {
-    "text": _text,
+    "text": lambda path: [read_text(path)],
     "wordnet": _wordnet,
     "metamath": _metamath,
     "r-novels": _r_novels,

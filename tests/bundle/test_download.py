@@ -147,7 +147,7 @@ def test_a_copy_is_the_release_only_while_its_bytes_are(hub, tmp_path):
     assert result.report["bundle"]["differences_from_pins"] == ["model_v2.py: other bytes"]
     assert not result.report["bundle"]["is_published_release"]
     assert "--trust-code" in result.rows["floor"]["detail"]
-    assert "exists with other bytes" in cl33("fetch", copy).err
+    assert "exists; it has other bytes" in cl33("fetch", copy).err
 
 
 def test_another_revision_is_judged_by_its_own_manifest(hub):
