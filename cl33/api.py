@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cl33.audit.verdicts import Expected
+from cl33.audit.assertions import Expected, measured
 from cl33.bundle.release import REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from cl33.runtime import sizes
     from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
-    from cl33.studies import experiments, inversion, probe_refit, yardsticks
+    from cl33.studies import experiments, inversion, parity, probe_refit, yardsticks
 
 __all__ = [
     "ABLATION",
@@ -56,7 +56,9 @@ __all__ = [
     "freeze",
     "harness",
     "inversion",
+    "measured",
     "open_bundle",
+    "parity",
     "peers",
     "probe_refit",
     "rounding",
@@ -77,6 +79,7 @@ _MODULES = {
     "experiments": "cl33.studies.experiments",
     "harness": "cl33.harness",
     "inversion": "cl33.studies.inversion",
+    "parity": "cl33.studies.parity",
     "peers": "cl33.bundle.peer",
     "probe_refit": "cl33.studies.probe_refit",
     "rounding": "cl33.measure.rounding",

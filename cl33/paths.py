@@ -7,6 +7,7 @@ _HOME = _PACKAGE if (_PACKAGE / "fixtures").is_dir() else _PACKAGE.parent
 
 PYTEST_INI = _PACKAGE / "audit" / "pytest.ini"
 CLAIMS = _HOME / "claims"
+STUDIES = CLAIMS / "studies"
 REFERENCE = _HOME / "fixtures" / "reference"
 PUBLISHED_LEDGER = _HOME / "fixtures" / "published" / "ledger.toml"
 RECIPES = _HOME / "fixtures" / "recipes"

@@ -1,92 +1,57 @@
 """Claim 1: the operators are the model's only path from its input to its output.
 
-The model card's section on Claim 1 says that the transformer hands on nothing but a record of
-so(3,3) operators, and that zeroing their state stream, Bs, raises perplexity by orders of
-magnitude. Its table gives the perplexities with and without Bs. The swap test and the causality
-test are ours: the ratio means little unless both hold.
+The transformer hands on nothing but so(3,3) operators. The model card says that zeroing their state
+stream, Bs ("ops-off"), raises perplexity by orders of magnitude, which we read as 100×. That ratio
+means little unless the next two tests hold too.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from cl33.api import CLAIM_1, claim
-
-if TYPE_CHECKING:
-    from cl33.api import Expected, Subject
-
-# No logit may move by more than this where no information should flow. A sound model gives 0.
-LIMIT = 1e-4
-OPS_OFF = ["native", "ops_off"]
+from cl33.api import CLAIM_1, claim, measured
 
 
-@claim(
-    "bottleneck.floor",
-    CLAIM_1,
-    "zeroing them multiplies perplexity",
-    core=True,
-    essential="whether zeroing the operators wrecks the model",
-    needs_range=True,
-    cuts=OPS_OFF,
-    sign="×",
-)
-def test_ops_off_multiplies_perplexity(subject: Subject, expected: Expected) -> None:
-    """Zeroing the operators multiplies perplexity by at least the threshold."""
-    expected.check(subject.ratio("ops_off"))
+@claim("bottleneck.floor", CLAIM_1, "zeroing them raises perplexity", essential=True)
+def test_ops_off_raises_perplexity_at_least_100x(subject):
+    """Zeroing the operators multiplies perplexity by 100 or more."""
+    assert measured(subject.ratio("ops_off")) >= 100
 
 
 @claim(
     "bottleneck.no_bypass",
     CLAIM_1,
     "no token gets around them",
-    decisive=True,
-    core=True,
-    essential="whether a token goes around the operators",
+    essential=True,
     excusable=False,
-    limit=LIMIT,
     cuts=["swap"],
 )
-def test_nothing_bypasses_the_record(subject: Subject, expected: Expected) -> None:
-    """No token reaches the output around the operators."""
-    expected.check(subject.bypass(), "with another text's record put in, the tokens still matter")
+def test_tokens_without_their_operators_move_logits_at_most_1e_4(subject):
+    """With another text's operators put in, the tokens move no logit."""
+    assert measured(subject.bypass()) <= 1e-4
 
 
-@claim(
-    "bottleneck.causal",
-    CLAIM_1,
-    "no later token leaks back",
-    decisive=True,
-    core=True,
-    essential="whether a position sees later tokens",
-    excusable=False,
-    limit=LIMIT,
-)
-def test_nothing_leaks_from_later_tokens(subject: Subject, expected: Expected) -> None:
+@claim("bottleneck.causal", CLAIM_1, "no later token leaks back", essential=True, excusable=False)
+def test_later_tokens_move_earlier_logits_at_most_1e_4(subject):
     """No position sees a later token."""
-    expected.check(subject.future_leak(), "changing later tokens changes earlier outputs")
-
-
-@claim("bottleneck.native_ppl", CLAIM_1, "perplexity, intact", core=True, cuts=["native"])
-def test_native_perplexity(subject: Subject, expected: Expected) -> None:
-    """The intact model has the stated perplexity."""
-    expected.check(subject.score().perplexity)
-
-
-@claim(
-    "bottleneck.ops_off_ppl", CLAIM_1, "perplexity, operators zeroed", core=True, cuts=["ops_off"]
-)
-def test_ops_off_perplexity(subject: Subject, expected: Expected) -> None:
-    """With its operators zeroed, the model has the stated perplexity."""
-    expected.check(subject.score("ops_off").perplexity)
-
-
-@claim("bottleneck.ratio", CLAIM_1, "perplexity ratio, zeroed/intact", core=True, cuts=OPS_OFF)
-def test_ratio_of_ops_off_to_native(subject: Subject, expected: Expected) -> None:
-    """Zeroing the operators multiplies perplexity by the stated factor."""
-    expected.check(subject.ratio("ops_off"))
+    assert measured(subject.future_leak()) <= 1e-4
 
 
 @claim("bottleneck.own_switch", CLAIM_1, "its own switch zeroes only Bs", core=True, optional=True)
-def test_its_own_ops_off_switch_zeroes_bs(subject: Subject, expected: Expected) -> None:
+def test_its_own_switch_differs_from_zeroing_bs_at_most_1e_4(subject):
     """The model's own ops-off switch zeroes Bs and does nothing else."""
-    expected.check(subject.switch_gap(), "the model's switch does something other than zero Bs")
+    assert measured(subject.switch_gap()) <= 1e-4
+
+
+@claim("bottleneck.native_ppl", CLAIM_1, "perplexity, intact", core=True)
+def test_native_perplexity_is_as_stated(subject, expected):
+    """The intact model has the stated perplexity."""
+    assert subject.score().perplexity == expected
+
+
+@claim("bottleneck.ops_off_ppl", CLAIM_1, "perplexity, operators zeroed", core=True)
+def test_ops_off_perplexity_is_as_stated(subject, expected):
+    """With its operators zeroed, the model has the stated perplexity."""
+    assert subject.score("ops_off").perplexity == expected
+
+
+@claim("bottleneck.ratio", CLAIM_1, "perplexity, zeroed over intact", core=True)
+def test_ratio_of_the_two_is_as_stated(subject, expected):
+    """Zeroing the operators multiplies perplexity by the stated factor."""
+    assert subject.ratio("ops_off") == expected

@@ -1,84 +1,63 @@
 """The files are the ones that the manifest lists, and have the shapes that the ledger gives.
 
-The model card lists the release's files with their steps and sizes, and points to `SHA256SUMS`.
 Every file is verified before it is loaded, whichever test asks for it first.
 """
 
-from __future__ import annotations
+from functools import partial
 
-from typing import TYPE_CHECKING
+from cl33.api import claim, measured, sizes
 
-from cl33.api import claim, sizes
-
-if TYPE_CHECKING:
-    from cl33.api import Bundle, Expected, Slice, Subject
-
-PART = "Files"
+check = partial(claim, part="Files", kind="integrity", excusable=False)
 
 
-@claim("integrity.manifest", PART, "file", kind="integrity", excusable=False, limit=0)
-def test_file_is_as_the_manifest_lists_it(bundle: Bundle, expected: Expected) -> None:
+@check("integrity.manifest", label="file")
+def test_file_is_as_the_manifest_lists_it(bundle, expected):
     """Each file has the hash that the manifest lists, and the manifest leaves no file out."""
     if name := expected.entry.of:
         bundle.tree.verified(name)  # This raises, with the cause, unless the bytes match.
-    differences = [] if name else bundle.tree.unlisted()
-    expected.check(len(differences), "; ".join(map(str, differences)))
+    unlisted = [] if name else bundle.tree.unlisted()
+    assert measured(len(unlisted)) == 0, "; ".join(map(str, unlisted))
 
 
-@claim(
-    "integrity.slice", PART, "slice", kind="integrity", excusable=False, limit={"repeated_rows": 0}
-)
-def test_slice_has_its_shape(bundle: Bundle, rows: Slice, expected: Expected) -> None:
+@check("integrity.slice", label="slice")
+def test_slice_has_the_stated_shape(bundle, rows, expected):
     """A slice has the stated numbers of rows, tokens and sources, and no row twice."""
-    caution = bundle.overlap(rows) if expected.of == "repeated_rows" else ""
-    expected.check(expected.choose(sizes.SLICE)(rows), rows.name, caution)
+    size = expected.choose(sizes.SLICE)(rows)
+    if expected.of == "repeated_rows":
+        assert measured(size, caution=bundle.overlap(rows)) == 0, rows.name
+        return
+    assert size == expected, rows.name
 
 
-@claim(
-    "integrity.ids", PART, "ids beyond the vocabulary", kind="integrity", excusable=False, limit=0
-)
-def test_no_id_lies_beyond_the_vocabulary(subject: Subject, expected: Expected) -> None:
+@check("integrity.ids", label="ids beyond the vocabulary")
+def test_no_id_lies_beyond_the_vocabulary(subject, rows):
     """Every token of a slice is in the model's vocabulary."""
-    beyond = subject.slice.ids >= subject.model.vocab_size
-    expected.check(int(beyond.sum()), f"{subject.slice.name} holds id {subject.slice.ids.max()}")
+    beyond = int((rows.ids >= subject.model.vocab_size).sum())
+    assert measured(beyond) == 0, f"{rows.name} holds id {rows.ids.max()}"
 
 
-@claim("integrity.checkpoint", PART, "checkpoint", kind="integrity", excusable=False)
-def test_checkpoint_has_its_step_and_size(subject: Subject, expected: Expected) -> None:
+@check("integrity.checkpoint", label="checkpoint")
+def test_checkpoint_has_the_stated_step_and_size(subject, expected):
     """A checkpoint has the stated step, parameter count and vocabulary."""
-    expected.check(expected.choose(sizes.CHECKPOINT)(subject), subject.weights.name)
+    assert expected.choose(sizes.CHECKPOINT)(subject) == expected, subject.weights.name
 
 
-@claim(
-    "integrity.finite",
-    PART,
-    "weights that are not finite",
-    kind="integrity",
-    excusable=False,
-    limit={"": 0},  # In this form a ledger may make it a caution, though it cannot raise it.
-)
-def test_no_weight_is_nan_or_infinite(subject: Subject, expected: Expected) -> None:
+@check("integrity.finite", label="weights that are not finite")
+def test_no_weight_is_nan_or_infinite(subject):
     """Every weight of the model and of its probe is a finite number."""
     weights = subject.weights
     files = [weights.checkpoint, *([weights.probe_checkpoint] if weights.probe_file else [])]
     broken = [f"{file.name}: {tensor}" for file in files for tensor in file.not_finite()]
-    expected.check(len(broken), ", ".join(broken[:3]))
+    assert measured(len(broken)) == 0, ", ".join(broken[:3])
 
 
-@claim(
-    "integrity.causal",
-    PART,
-    "later tokens leak back",
-    kind="integrity",
-    excusable=False,
-    limit=1e-4,
-)
-def test_the_model_is_causal(subject: Subject, expected: Expected) -> None:
+@check("integrity.causal", label="later tokens leak back")
+def test_a_plain_models_later_tokens_move_logits_at_most_1e_4(subject):
     """No position sees a later token, without which a perplexity means nothing."""
-    expected.check(subject.future_leak(), "changing later tokens changes earlier outputs")
+    assert measured(subject.future_leak()) <= 1e-4
 
 
-@claim("integrity.probe", PART, "probe", kind="integrity", excusable=False)
-def test_probe_fits_the_record(subject: Subject, expected: Expected) -> None:
+@check("integrity.probe", label="probe")
+def test_probe_has_the_stated_shape(subject, expected):
     """The probe has the stated shape, and takes as many inputs as the record has."""
-    expected.check(expected.choose(sizes.PROBE)(subject))
+    assert expected.choose(sizes.PROBE)(subject) == expected

@@ -1,29 +1,52 @@
-"""The figures that a ledger copies from a text file, such as the model card, stand in that file.
+"""The model card agrees with the ledger, with itself and with the release's own two scripts.
 
-A ledger gets one such entry for each file that the `source` of a printed figure names.
+The arithmetic runs no model, so its passes reproduce nothing. The scripts' figures are the
+author's, and are never counted as ours.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from cl33.api import Figure, claim
-
-if TYPE_CHECKING:
-    from cl33.api import Bundle, Expected
+from cl33.api import Figure, claim, measured, rounding
 
 
 @claim("integrity.model_card", "Files", "ledger's figures not found", kind="integrity")
-def test_text_states_the_ledgers_figures(bundle: Bundle, expected: Expected) -> None:
+def test_card_states_the_ledgers_figures(bundle, expected):
     """Each figure that the ledger cites from a text file stands in that file."""
     name = expected.of
-    if name not in bundle.tree.hashes:
-        unread = f"the ledger cites {name}, which the manifest does not list, so it was not read"
-        nothing = Figure(0, "count")
-        nothing.cannot_fail = "no file was read"
-        expected.check(nothing, caution=unread)
-        return
-    missing = bundle.ledger.figures_missing_from(name, bundle.tree.verified(name))
-    told = f"{name} does not state {', '.join(missing)}" if missing else ""
-    # With no range, as in the published ledger, a missing figure is only a caution.
-    expected.check(len(missing), told, "" if expected.entry.bounds else told)
+    if name in bundle.tree.hashes:
+        missing = bundle.ledger.figures_missing_from(name, bundle.tree.verified(name))
+        count, told = Figure(len(missing), "count"), ", ".join(missing)
+        told = told and f"{name} does not state {told}"
+    else:
+        count, told = Figure(0, "count"), f"the ledger cites {name}, which the manifest leaves out"
+        count.cannot_fail = "no file was read"
+    is_judged = expected.entry.range and not count.cannot_fail
+    assert measured(count, caution="" if is_judged else told) == expected, told
+
+
+@claim("arithmetic.ratio", "Arithmetic", "quotient", kind="arithmetic")
+def test_arithmetic_of_a_printed_ratio(bundle, expected):
+    """A printed ratio is the quotient of the two figures printed beside it."""
+    assert rounding.ratio(bundle.ledger.given(expected.entry)) == expected
+
+
+@claim("arithmetic.mean", "Arithmetic", "mean", kind="arithmetic")
+def test_arithmetic_of_a_printed_mean(bundle, expected):
+    """A printed overall rate is the weighted mean of the printed rates of its parts."""
+    assert rounding.mean(bundle.ledger.given(expected.entry), expected.entry.weights) == expected
+
+
+@claim("arithmetic.sum", "Arithmetic", "sum", kind="arithmetic")
+def test_arithmetic_of_a_printed_sum(bundle, expected):
+    """A printed total is the sum of its printed parts."""
+    assert rounding.total(bundle.ledger.given(expected.entry), expected.entry.weights) == expected
+
+
+@claim("witness.printed", "Scripts", "the script gives", kind="witness", core=True, optional=True)
+def test_the_authors_script_prints_the_cards_figure(witness, expected):
+    """The author's own script gives the figure on the model card."""
+    assert witness.figure(expected.of) == expected
+
+
+@claim("witness.agrees", "Scripts", "gap to our figures", kind="witness", core=True, optional=True)
+def test_the_authors_script_differs_from_us_at_most_1e_4(witness):
+    """The author's own script gives the figures that we measure."""
+    assert measured(witness.disagreement()) <= 1e-4

@@ -1,81 +1,60 @@
 """Claim 2: a probe that sees only the operators reads the text back.
 
-The model card's section on Claim 2 says that a small MLP, given one position's record, names that
-position's token about 86 times in 100. It prints the rate for each of six released sources, and
-their totals. The floor of 0.8 is our threshold for a readable transcript.
+The model card says that a small MLP, given one position's operators, names that position's token
+about 86 times in 100. It prints that rate (top-1) for six sources of text, and their totals. We
+call a transcript readable from a top-1 of 0.8.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from cl33.api import CLAIM_2, Figure, claim
-
-if TYPE_CHECKING:
-    from cl33.api import Decoding, Expected, Subject
-
-READ_BACK = "whether the probe reads the text back"
+from cl33.api import CLAIM_2, Figure, claim, measured
 
 
-@claim(
-    "transcript.floor",
-    CLAIM_2,
-    "most tokens are read back (top-1)",
-    decisive=True,
-    core=True,
-    essential=READ_BACK,
-)
-def test_most_tokens_are_read_back(decoding: Decoding, expected: Expected) -> None:
-    """The probe names the right token at least as often as the threshold."""
-    expected.check(decoding.top1)
+@claim("transcript.floor", CLAIM_2, "most tokens are read back (top-1)", essential=True)
+def test_probe_reads_the_text_back_with_top1_at_least_0_8(decoding):
+    """The probe names the right token at least 80 times in 100."""
+    assert measured(decoding.top1) >= 0.8
 
 
 @claim(
     "transcript.record_only",
     CLAIM_2,
     "the probe sees nothing else",
-    decisive=True,
-    core=True,
-    essential="whether the probe sees only the operators",
+    essential=True,
     excusable=False,
-    limit=1e-4,
 )
-def test_the_probe_sees_only_the_record(subject: Subject, expected: Expected) -> None:
-    """The probe gets nothing but the operators."""
-    expected.check(subject.probe_side_channel(), "its output depends on the text last read")
+def test_anything_but_the_operators_moves_probe_logits_at_most_1e_4(subject):
+    """The probe's output does not depend on the text that the model last read."""
+    assert measured(subject.probe_side_channel()) <= 1e-4
 
 
 @claim("transcript.top1", CLAIM_2, "top-1", core=True, decimals=3)
-def test_top1_of_source(decoding: Decoding, expected: Expected) -> None:
+def test_top1_of_each_source_is_as_stated(decoding, expected):
     """On one source of text, the probe names the right token at the stated rate."""
-    expected.check(decoding.of_source(expected.of).top1)
+    assert decoding.of_source(expected.of).top1 == expected
 
 
-@claim(
-    "transcript.stored_card", CLAIM_2, "top-1 matches the stored score", core=True, optional=True
-)
-def test_top1_is_what_the_probes_card_stores(
-    subject: Subject, decoding: Decoding, expected: Expected
-) -> None:
-    """On one source of text, the probe scores what its own file says that it scored."""
-    measured, stored = decoding.of_source(expected.of).top1, subject.stored_top1(expected.of)
-    gap = measured.distance(round(stored, 3), round(stored, 3))
-    expected.check(Figure(gap, "rate"), f"top-1 is {measured:.4f}, and its file has {stored:.3f}")
-
-
-@claim("transcript.total_top1", CLAIM_2, "top-1, all sources", core=True, essential=READ_BACK)
-def test_top1_of_all_sources(decoding: Decoding, expected: Expected) -> None:
+@claim("transcript.total_top1", CLAIM_2, "top-1, all sources", core=True)
+def test_top1_of_all_sources_is_as_stated(decoding, expected):
     """Over all sources, the probe names the right token at the stated rate."""
-    expected.check(decoding.top1)
+    assert decoding.top1 == expected
 
 
 @claim("transcript.total_top5", CLAIM_2, "top-5, all sources", core=True)
-def test_top5_of_all_sources(decoding: Decoding, expected: Expected) -> None:
+def test_top5_of_all_sources_is_as_stated(decoding, expected):
     """Over all sources, the right token is among the probe's first five at the stated rate."""
-    expected.check(decoding.top5)
+    assert decoding.top5 == expected
 
 
 @claim("transcript.total_ce_bits", CLAIM_2, "cross-entropy in bits", core=True)
-def test_cross_entropy_in_bits(decoding: Decoding, expected: Expected) -> None:
+def test_cross_entropy_is_as_stated(decoding, expected):
     """Over all sources, the probe has the stated cross-entropy."""
-    expected.check(decoding.ce_bits)
+    assert decoding.ce_bits == expected
+
+
+@claim(
+    "transcript.stored_card", CLAIM_2, "gap to the probe's stored top-1", core=True, optional=True
+)
+def test_top1_differs_from_the_probes_stored_score_at_most_0_0005(subject, decoding, expected):
+    """On one source of text, the probe scores what its own file says, to three decimals."""
+    top1, stored = decoding.of_source(expected.of).top1, round(subject.stored_top1(expected.of), 3)
+    gap = Figure(round(top1.distance(stored, stored), 12), "rate")
+    assert measured(gap) <= 0.0005, f"top-1 is {top1:.4f}, and its file has {stored:.3f}"

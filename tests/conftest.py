@@ -33,8 +33,14 @@ def quick_garbage_collection():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A sound bundle of our own model. Read only: `mine` is a copy to change."""
+    """A bundle of our own model, with lowered thresholds. Read only: `mine` is a copy to change."""
     return build_tiny(tmp_path_factory.mktemp("shared") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def sound(tmp_path_factory):
+    """A bundle of which both claims are true. Read only."""
+    return build_tiny(tmp_path_factory.mktemp("shared") / "sound", sound=True)
 
 
 @pytest.fixture

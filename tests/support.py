@@ -92,7 +92,7 @@ def own_claim(folder, bundle, body, **entry):
     (folder / "own").mkdir()
     path = folder / "own" / f"test_{folder.name}.py"
     path.write_text(
-        "import os, numpy, pytest\nfrom cl33.api import Unsupported\n"
+        "import os, numpy, pytest\nfrom cl33.api import Unsupported, measured\n"
         f"@pytest.mark.claim('mine.thing')\ndef test_thing(expected):\n    {body}\n"
     )
     with ledger_of(bundle) as ledger:
@@ -124,21 +124,25 @@ def tiny_model(seed=0, steps=0):
     return model.eval().requires_grad_(False)
 
 
-def build_tiny(folder, seed=0):
+def build_tiny(folder, seed=0, sound=False):
+    """A `sound` one meets the claims' own thresholds, by sharper logits and a wider probe."""
     folder.mkdir()
-    save_checkpoint(folder / "lm.pt", tiny_model(seed, 80), TINY, 80)
+    model = tiny_model(seed, 80)
+    model.readout.norm.weight *= 1 + 3 * sound
+    save_checkpoint(folder / "lm.pt", model, TINY, 80)
     heldout = {name: markov_rows(8, 32, i + 1).astype(np.uint16) for i, name in enumerate(SOURCES)}
     write_slices(folder, markov_rows(10, 33, 0), heldout)
     subject = Subject.open(File.loose(folder / "lm.pt"))
     rows = torch.from_numpy(markov_rows(64, 32, 7))
     # A narrow probe, so that the sources' rates differ and lie below 1.
-    recipe = ProbeTraining(hidden=8, rank=None, rows=64, steps=90, positions=256)
+    recipe = ProbeTraining(hidden=64 if sound else 8, rank=None, rows=64, steps=90, positions=256)
     probe, _ = train_probe(subject, rows, recipe, seed, None)
     save_probe(
         folder / "probe.pt", probe, 120, rows, subject, read_slice(folder / "heldout.npz", "")
     )
     freeze(folder)
-    fit_thresholds(folder)
+    if not sound:
+        fit_thresholds(folder)
     return folder
 
 

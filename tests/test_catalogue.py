@@ -24,10 +24,20 @@ def test_every_claim_says_what_it_claims_and_loads_no_torch():
 
 
 def test_the_claims_import_nothing_of_ours_but_the_api():
-    for path in paths.CLAIMS.glob("test_*.py"):
+    for path in paths.CLAIMS.rglob("test_*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
         modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
         assert {name for name in modules if name.startswith("cl33")} == {"cl33.api"}
+
+
+def test_every_test_ends_in_an_assert_and_a_threshold_stands_in_its_name():
+    for path in paths.CLAIMS.rglob("test_*.py"):
+        tests = [one for one in ast.parse(path.read_bytes()).body if type(one) is ast.FunctionDef]
+        for test in tests:
+            assert isinstance(test.body[-1], ast.Assert), test.name
+            limit = getattr(test.body[-1].test.comparators[0], "value", 0)
+            spelt = re.sub(r"[.-]", "_", "1e-4" if limit == 1e-4 else str(limit))
+            assert not limit or f"_{spelt}" in test.name
 
 
 def test_a_bare_name_takes_after_the_claims_with_its_prefix():
@@ -45,7 +55,7 @@ def own_tests(tmp_path, source):
 
 
 def test_the_docs_way_of_adding_a_claim_through_freeze_audit_and_gate(mine, tmp_path):
-    section = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## Adding a claim")[2]
+    section = (ROOT / "docs/own-claims.md").read_text("utf-8").partition("## A stated figure")[2]
     test, entry = re.findall(r"```(?:python|toml)\n(.*?)```", section, re.DOTALL)[:2]
     folder = own_tests(tmp_path, test)
     with (mine / "ledger.toml").open("a") as ledger:
@@ -67,15 +77,15 @@ def test_the_docs_way_of_adding_a_claim_through_freeze_audit_and_gate(mine, tmp_
         saved["model_state"]["readout.sharpness"] *= 30
     rehash(mine)
     result = audit(mine, *selection, "--baseline", baseline)
-    assert result.code == 1 and "regression: queries-cpu" in result.out
+    assert result.code == 1 and "regression: " in result.rows["queries"]["detail"]
 
 
 def test_a_users_declaration_decides_kind_core_and_excuses(mine, tmp_path):
     folder = own_tests(
         tmp_path,
-        "from cl33.api import claim\n"
-        "@claim('mine.thing', kind='control', core=True, excusable=False, limit=2)\n"
-        "def test_thing(expected): expected.check(3)\n",
+        "from cl33.api import claim, measured\n"
+        "@claim('mine.thing', kind='control', core=True, excusable=False)\n"
+        "def test_thing(): assert measured(3) <= 2\n",
     )
     entry = {"claim": "mine.thing", "checkpoint": "lm", "slice": "frozen", "at_most": 9}
     with ledger_of(mine) as ledger:
@@ -88,6 +98,30 @@ def test_a_users_declaration_decides_kind_core_and_excuses(mine, tmp_path):
         ledger["rows"]["thing"].update(on_miss="inconclusive", reason="r")
     result = audit(mine, folder, "-k", "test_thing")
     assert result.code != 0 and "mine.thing cannot carry on_miss" in result.out
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict", "held_to"),
+    [
+        ("assert measured(subject.ratio('Bq_off')) < 1e3", "pass", "< 1000"),
+        ("assert 1 <= measured(3.0) <= 2", "fail", "1 to 2"),
+        ("assert measured(0.5) == pytest.approx(0.4, abs=0.2)", "pass", "0.2 to 0.6"),
+        ("assert subject.ids.ndim == 2", "pass", ""),
+        ("assert subject.ids.ndim == 3, 'it is flat'", "fail", ""),
+    ],
+)
+def test_a_plain_assert_needs_no_entry_and_reaches_the_report(
+    tiny, tmp_path, body, verdict, held_to
+):
+    source = "import pytest\nfrom cl33.api import claim, measured\n"
+    source += "@claim('mine.thing', 'Mine', 'my figure', essential=True)\n"
+    folder = own_tests(tmp_path, f"{source}def test_thing(subject):\n    'It is so.'\n    {body}\n")
+    result = audit(tiny, folder, "--device=cpu", "-k", "test_thing")
+    row, summary = result.rows["mine.thing"], result.report["summary"][-1]
+    assert (row["verdict"], row["claimed"], row["label"]) == (verdict, held_to, "my figure")
+    assert (summary["claim"], summary["statement"]) == ("Mine", "It is so")
+    assert (summary["verdict"] == "holds") == (verdict == "pass") == (result.code == 0)
+    assert result.report["needs"]["Mine"] == {"mine.thing": "my figure"}
 
 
 def test_a_parametrised_claim_gets_a_result_for_each_parameter(mine, tmp_path):
@@ -104,14 +138,7 @@ def test_a_parametrised_claim_gets_a_result_for_each_parameter(mine, tmp_path):
     assert (result.having("pass"), result.having("fail")) == ({"thing[a[0]]"}, {"thing[b-c]"})
 
 
-def test_the_headline_claims_come_first_and_no_line_suggests_a_reproduction(mine):
+def test_the_headline_claims_come_first(mine):
     ids = audit(mine, "--device=cpu", "--collect-only", "-q").out.splitlines()
     modules = list(dict.fromkeys(re.findall(r"test_(\w+)\.py::", "\n".join(ids))))
     assert modules[:3] == ["bottleneck", "transcript", "grid"] and "-floor-" in ids[0]
-    with ledger_of(mine) as ledger:
-        ledger["card_arithmetic"] = True
-    out = audit(mine, "--device=cpu", "-v", "-k", "quotient or tiny-ratio or floor").out
-    assert "-270x-cpu] PASSED (arithmetic on printed figures" in out
-    assert (
-        "PASSED (this bundle's own figure" in out and "PASSED (not on the paper's weights)" in out
-    )

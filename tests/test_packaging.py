@@ -19,7 +19,7 @@ def test_the_wheel_lists_every_package():
 
 
 def test_no_module_needs_a_posix_library_to_be_imported():
-    for path in (*(ROOT / "cl33").rglob("*.py"), *(ROOT / "claims").glob("*.py")):
+    for path in (*(ROOT / "cl33").rglob("*.py"), *(ROOT / "claims").rglob("*.py")):
         top = ast.parse(path.read_text("utf-8")).body
         names = {name.name for node in top if isinstance(node, ast.Import) for name in node.names}
         names |= {node.module for node in top if isinstance(node, ast.ImportFrom)}

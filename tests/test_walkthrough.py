@@ -39,8 +39,8 @@ folder = "text"
 """
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.S)
+def blocks(language, page=PAGE):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.S)
 
 
 @pytest.fixture
@@ -81,9 +81,9 @@ def test_the_walk_through(tokenizer, installed):
     (work / "text").mkdir()
     for number, ids in enumerate(markov_rows(40, 120, 0) + 300):
         (work / "text" / f"{number:02}.txt").write_text(tokenizer.decode(ids.tolist()), "utf-8")
-    (train, freeze, first_audit), (gate,), (with_own_claim,) = map(str.splitlines, blocks("sh"))
-    mark, entry = blocks("toml")
-    claim, api = blocks("python")
+    (train, freeze, first_audit), (gate,) = map(str.splitlines, blocks("sh"))
+    (mark,), (api,) = blocks("toml"), blocks("python")
+    claim = blocks("python", (ROOT / "docs" / "own-claims.md").read_text("utf-8"))[0]
 
     def succeeds(command):
         done = run(command)
@@ -102,8 +102,8 @@ def test_the_walk_through(tokenizer, installed):
 
     (work / "my_claims").mkdir()
     (work / "my_claims" / "test_queries.py").write_text(claim)
-    ledger.write_text(ledger.read_text("utf-8") + entry, "utf-8")
-    assert re.search(r"mine.queries_matter .* pass", succeeds(f"{with_own_claim} -v -k queries"))
+    out = succeeds("cl33 audit --bundle my-model my_claims -k queries")
+    assert re.search(r"mine.queries_matter .* PASS", out)
     (work / "api.py").write_text(api)
     assert succeeds("python api.py").startswith("[]\n")
     assert "our own small model" in succeeds("cl33 audit -k 'file or frozen-rows'")

@@ -1,130 +1,116 @@
 """Turns a ledger and a manifest into the cases of a run. No weights are opened."""
 
 import math
-import re
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from cl33.bundle.ledger import Entry
 from cl33.bundle.manifest import MANIFEST
-from cl33.catalogue import MANIFEST_CLAIM, MEASURING, Claim, Kind, claim_or_default
+from cl33.catalogue import MANIFEST_CLAIM, MEASURING, STUDIES, Claim, claim_or_default
 from cl33.errors import AuditError
+from cl33.ranges import Range
 from cl33.report.schema import Row, Verdict
 from cl33.runtime.bundle import Bundle
 
-_SIGNS_IN_IDS = {"≥ ": "at_least_", "≤ ": "at_most_", "≈": "about_", "–": "_to_"}
-MAX_UNDERSCORES = 64
-_COPIED = ("claim", "checkpoint", "slice", "of", "basis", "source", "on_miss", "fail_below")
+_IN_IDS = str.maketrans(
+    {"≥": "at_least", "≤": "at_most", "≈": "about_", "–": "_to_", "×": "x", "%": "pct"}
+    | {" ": "_", ",": ""}
+)
+_COPIED = ("claim", "checkpoint", "slice", "of", "basis", "source", "reason")
+_COPIED_MARKS = ("on_miss", "fail_below", "caution_above")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One ledger entry on one device."""
+    """One ledger entry on one device. Each case is one test."""
 
     bundle: str
     key: str
     entry: Entry
-    device: str
+    claim: Claim
+    device: str = "cpu"
     core: bool = False
-    declared: Claim | None = None  # A user's claim is known only once its test is collected.
     variant: str = ""  # The other parameters of a parametrised test.
-
-    @property
-    def claim(self) -> Claim:
-        return self.declared or claim_or_default(self.entry.claim)
-
-    @property
-    def kind(self) -> Kind:
-        return self.claim.kind
 
     @property
     def on_device(self) -> bool:
         """Whether it needs a model's arithmetic, and so is measured on each device."""
-        return bool(self.entry.checkpoint) and self.kind in MEASURING
+        return bool(self.entry.checkpoint) and self.claim.kind in MEASURING
 
     @property
-    def row_id(self) -> str:
-        variant = f"[{self.variant}]" if self.variant else ""
-        return f"{self.key}{variant}-{self.device}"
+    def is_study(self) -> bool:
+        """Whether it runs only on request. A study of which a ledger states a range always runs."""
+        is_stated = self.entry.range and not self.entry.is_frozen_figure
+        return self.claim.kind in STUDIES and not is_stated
 
-    @property
-    def overruling_limit(self) -> float | None:
-        """Our limit, where the ledger's range would accept more than that."""
-        limit, bounds = self.claim.limit_for(self.entry.of), self.entry.bounds
-        if limit is None or bounds is None:
-            return None
+    def held_to(self, claimed: Range | None) -> Range | None:
+        """Chooses between the ledger's range and the threshold that is `claimed` in the test."""
+        stated = self.entry.range
+        if stated is None:
+            only_cautions = self.entry.caution_above is not None and self.claim.kind == "integrity"
+            return None if only_cautions else claimed
+        if claimed is None or self.claim.excusable:
+            return stated
         # A limit of zero is on a count, so a printed "0" that spans up to 0.5 accepts no more.
-        return limit if (bounds[1] >= 1 if limit == 0 else bounds[1] > limit) else None
-
-    @property
-    def bounds(self) -> tuple[float, float] | None:
-        limit = self.overruling_limit
-        return self.entry.bounds if limit is None else (-math.inf, limit)
-
-    @property
-    def expected(self) -> str:
-        limit = self.overruling_limit
-        return self.stated if limit is None else f"≤ {limit:g}"
-
-    @property
-    def stated(self) -> str:
-        """The range as the ledger gives it."""
-        entry = self.entry
-        if entry.printed is not None:
-            return entry.printed + (f" ±{entry.slack:.0%}" if entry.slack else "")
-        if entry.between:
-            return "{:g} to {:g}".format(*entry.between)
-        if entry.at_least is not None:
-            # Test ids hold this, and are made before a user's declaration is known.
-            return f"≥ {entry.at_least:g}{claim_or_default(entry.claim).sign}"
-        return "" if entry.at_most is None else f"≤ {entry.at_most:g}"
+        is_as_strict = stated.high < 1 if claimed.high == 0 else claimed.covers(*stated[:2])
+        return stated if is_as_strict else claimed
 
     @property
     def test_id(self) -> str:
-        label = "" if self.entry.claim == MANIFEST_CLAIM else self.stated
-        for sign, words in _SIGNS_IN_IDS.items():
-            label = label.replace(sign, words)
-        label = label.partition(" ±")[0].replace("×", "x").replace(",", "").replace("%", "pct")
-        parts = (self.bundle, self.key, label, self.device)
-        return "-".join(re.sub(r"[^A-Za-z0-9_.:-]", "_", part) for part in parts if part)
+        """Shows the ledger's range, above all where the test's name shows another."""
+        held, claimed = self.held_to(self.claim.threshold), self.claim.threshold
+        label = held.shown(self.claim.unit).partition(" ±")[0] if held else ""
+        if held and claimed:
+            is_same = held[:2] == claimed[:2] or claimed.high == 0
+            label = "" if is_same else f"but the ledger asks {label}"
+        parts = (self.bundle, self.key, label.translate(_IN_IDS), self.device)
+        return "-".join(filter(None, parts))
 
     def row(self, verdict: Verdict, **fields: object) -> Row:
         """Returns this case's line of the report."""
-        claim = self.claim
+        claim, variant = self.claim, f"[{self.variant}]" * bool(self.variant)
         return Row.model_validate(
-            {name: getattr(self.entry, name) for name in (*_COPIED, "caution_above")}
-            | {"id": self.row_id, "verdict": verdict, "expected": self.expected}
-            | {"kind": claim.kind, "part": claim.part, "statement": claim.statement}
-            | {"device": self.device, "core": self.core}
-            | {"overruled": "" if self.overruling_limit is None else self.stated}
+            {name: getattr(self.entry, name) for name in _COPIED + _COPIED_MARKS}
+            | {"id": f"{self.key}{variant}-{self.device}", "key": self.key, "verdict": verdict}
+            | {"variant": self.variant, "device": self.device, "core": self.core}
+            | {"kind": claim.kind, "statement": claim.statement, "unit": claim.unit}
+            | {"part": claim.part or claim.name, "label": claim.label or claim.name}
+            | range_fields(self.held_to(claim.threshold), claim.threshold, claim.unit)
             | fields
         )
+
+
+def range_fields(held: Range | None, claimed: Range | None, unit: str) -> dict[str, object]:
+    """Returns a result's `expected`, `claimed`, `low` and `high`."""
+    ends = held[:2] if held else (-math.inf, math.inf)
+    low, high = (float(f"{end:.12g}") if math.isfinite(end) else None for end in ends)
+    expected, claim = (one.shown(unit) if one else "" for one in (held, claimed))
+    return {"expected": expected, "claimed": claim, "low": low, "high": high}
 
 
 def make_cases(
     bundle: Bundle, devices: list[str], declared: dict[str, Claim] | None = None
 ) -> list[Case]:
     """`declared` holds the claims of a user's own tests, once they have been collected."""
-    entries = {**_manifest_entries(bundle), **bundle.ledger.rows}
-    cases = [
-        Case(bundle.name, key, entry, "cpu", declared=(declared or {}).get(entry.claim))
-        for key, entry in entries.items()
-    ]
+    entries, cases = {**_manifest_entries(bundle), **bundle.ledger.rows}, []
+    for key, entry in entries.items():
+        claim = (declared or {}).get(entry.claim) or claim_or_default(entry.claim)
+        if not claim.excusable and (entry.on_miss or entry.slack):
+            cause = f"{entry.claim} cannot carry on_miss or slack"
+            raise AuditError(f"{bundle.ledger_path}: rows.{key}: {cause}")
+        cases.append(Case(bundle.name, key, entry, claim))
     core = {case.key for case in cases if _is_core(bundle, case)}
     needed = {MANIFEST, *(name for name in bundle.tree.hashes if name.endswith(".py"))}
     needed = needed.union(*(_files(bundle, entries[key]) for key in core))
     core |= {
         case.key
         for case in cases
-        if case.kind == "integrity" and _files(bundle, case.entry) <= needed
+        if case.claim.kind == "integrity" and _files(bundle, case.entry) <= needed
     }
-    return _with_distinct_ids(
-        [
-            replace(case, device=device, core=case.key in core)
-            for case in cases
-            for device in (devices if case.on_device else ["cpu"])
-        ]
-    )
+    return [
+        replace(case, device=device, core=case.key in core)
+        for case in cases
+        for device in (devices if case.on_device else ["cpu"])
+    ]
 
 
 def _manifest_entries(bundle: Bundle) -> dict[str, Entry]:
@@ -156,18 +142,3 @@ def _files(bundle: Bundle, entry: Entry) -> set[str]:
     if entry.slice:
         names.append(bundle.ledger.slices[entry.slice].file or "WikiText")
     return set(filter(None, names))
-
-
-def _with_distinct_ids(cases: list[Case]) -> list[Case]:
-    """Test ids are ASCII, so keys in another script can come out alike.
-
-    The first repeats get underscores after the bundle's name, and later ones a number.
-    """
-    repeats: Counter[str] = Counter()
-    distinct = []
-    for case in cases:
-        count = repeats[test_id := case.test_id]
-        repeats[test_id] += 1
-        suffix = "_" * count if count <= MAX_UNDERSCORES else f"_{count}"
-        distinct.append(replace(case, bundle=case.bundle + suffix))
-    return distinct

@@ -1,7 +1,7 @@
 """Runs the claims of an open bundle inside this process, and hands back what they measured."""
 
 import io
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -10,10 +10,11 @@ import pytest
 from cl33 import paths
 from cl33.audit import collection, fixtures, options, plugin
 from cl33.audit.cases import Case
+from cl33.audit.facts import gather_facts
+from cl33.audit.results import crash_of, result_of
 from cl33.audit.state import STATE, State
-from cl33.audit.verdicts import NotAPass
-from cl33.errors import AuditError
-from cl33.report.schema import Row
+from cl33.errors import AuditError, Unsupported, first_line
+from cl33.report.schema import BundleFacts, Report, Row
 from cl33.runtime.bundle import Bundle
 
 Outcome = tuple[Case, Row | BaseException]
@@ -40,8 +41,7 @@ class _Embedded:
             config.pluginmanager.register(module)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        # An entry whose claim has no test is left to the caller, who may not need its figure.
-        if report.failed and "no test has the claim" not in report.longreprtext:
+        if report.failed:
             self.problem = f"{report.nodeid}: {report.longreprtext.strip().splitlines()[-1]}"
 
     @pytest.hookimpl(tryfirst=True)
@@ -50,16 +50,14 @@ class _Embedded:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
+        self, item: pytest.Function, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        case, error = collection.item_case(item), call.excinfo and call.excinfo.value
+        error = call.excinfo.value if call.excinfo else None
         call.excinfo = None  # The caller gets the exception itself.
-        checked = item.stash[fixtures.EXPECTED].row if fixtures.EXPECTED in item.stash else None
-        if case and error and not isinstance(error, NotAPass):
-            self.outcomes.append((case, error))
-        elif case and call.when == "call" and all(case != done for done, _ in self.outcomes[-1:]):
-            silent = AuditError(f"{case.entry.claim}: the test never called expected.check")
-            self.outcomes.append((case, checked or silent))
+        if error or call.when == "call":
+            expected = fixtures.expected_by(item)
+            crash = crash_of(expected, item.function, error)
+            self.outcomes.append((expected.case, crash or result_of(expected, error)))
         report = yield
         if error and call.when == "setup":
             report.outcome = "failed"  # A test whose fixture failed must not be called.
@@ -72,9 +70,11 @@ def require_claims(folders: Sequence[Path]) -> None:
         raise AuditError(f"{absent[0]}: no such file or folder of claims")
 
 
-def run_cases(bundle: Bundle, cases: list[Case], folders: Sequence[Path] = ()) -> list[Outcome]:
-    """`folders` hold a user's own claims. A case that no test claims has no outcome."""
-    embedded = _Embedded(State(bundle, cases))
+def run_entries(
+    bundle: Bundle, keys: Collection[str], device: str, folders: Sequence[Path] = ()
+) -> list[Outcome]:
+    """`folders` hold a user's own claims. An entry that no test claims has no outcome."""
+    embedded = _Embedded(State(bundle, [device], only=keys))
     words = ["-c", str(paths.PYTEST_INI), "--import-mode=importlib", "--assert=plain"]
     words += ["--capture=no", "--continue-on-collection-errors", "--rootdir", str(paths.CLAIMS)]
     # A user's conftest.py may name the plugin, which would open a bundle of its own.
@@ -87,3 +87,24 @@ def run_cases(bundle: Bundle, cases: list[Case], folders: Sequence[Path] = ()) -
     if embedded.problem or code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
         raise AuditError(embedded.problem or "pytest could not run the claims")
     return embedded.outcomes
+
+
+def measure_figures(bundle: Bundle, device: str, folders: Sequence[Path] = ()) -> Report:
+    """Runs the tests that give figures, for a comparison. The swap test is an audit's business."""
+    state, rows = State(bundle, [device]), []
+    cases = [case for case in state.cases if case.on_device and case.claim.excusable]
+    try:
+        for checkpoint in dict.fromkeys(case.entry.checkpoint for case in cases):
+            bundle.unload_all_but(checkpoint, device)
+            bundle.subject(checkpoint, device=device).require_causal()
+            keys = {case.key for case in cases if case.entry.checkpoint == checkpoint}
+            for _, outcome in run_entries(bundle, keys, device, folders):
+                if isinstance(outcome, Row):
+                    rows.append(outcome)
+                elif not isinstance(outcome, Unsupported):
+                    raise AuditError(first_line(outcome)) from outcome
+    finally:
+        bundle.unload_all_but()
+    facts = gather_facts(state)
+    files = BundleFacts(name=bundle.name, files=facts.files)
+    return Report(bundle=files, rows=rows, slices=facts.slices, training=facts.training)

@@ -1,21 +1,20 @@
 """What a claim's test may ask for. Each checkpoint and slice is loaded once, by the bundle."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import pytest
 
+from cl33.audit.assertions import RUNNING, Expected
 from cl33.audit.cases import Case
 from cl33.audit.collection import item_case, pass_key
 from cl33.audit.state import STATE
-from cl33.audit.verdicts import Expected
 from cl33.audit.workers import take_a_gpu
 from cl33.bundle.peer import MATCHED_PEER, download_command
 from cl33.bundle.slices import Slice
-from cl33.errors import AuditError, UnmetAssumption, Unsupported
+from cl33.errors import AuditError, Unsupported
 from cl33.report.schema import Passage
 from cl33.runtime.bundle import Bundle
 
@@ -24,9 +23,18 @@ if TYPE_CHECKING:
     from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
 
-EXPECTED = pytest.StashKey[Expected]()
+_EXPECTED = pytest.StashKey[Expected]()
 PASSAGE_TOKENS = 192
-NO_GPU = "no CUDA GPU"
+
+
+class NoGpu(pytest.skip.Exception):  # type: ignore[misc, name-defined]
+    """The one skip that a claim's test may raise."""
+
+
+def expected_by(item: pytest.Item) -> Expected:
+    case = item_case(item)
+    assert case
+    return item.stash.setdefault(_EXPECTED, Expected(case))
 
 
 @pytest.fixture(scope="session")
@@ -35,21 +43,23 @@ def bundle(pytestconfig: pytest.Config) -> Bundle:
 
 
 @pytest.fixture
-def claim_case(request: pytest.FixtureRequest) -> Case:
-    case: Case = item_case(request.node) or request.param
-    if case.device != "cpu":
+def claim_case(request: pytest.FixtureRequest) -> Iterator[Case]:
+    expected = expected_by(request.node)
+    if expected.case.device != "cpu":
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip(NO_GPU)
+            raise NoGpu("no GPU", _use_item_location=True)
         take_a_gpu(request.config)
-    return case
+    token = RUNNING.set(expected)
+    yield expected.case
+    RUNNING.reset(token)
 
 
 @pytest.fixture
 def expected(request: pytest.FixtureRequest, claim_case: Case) -> Expected:
-    request.node.stash[EXPECTED] = checker = Expected(claim_case, request.config.option.quick)
-    return checker
+    """What the ledger's entry expects."""
+    return expected_by(request.node)
 
 
 @pytest.fixture
@@ -74,24 +84,24 @@ def subject(pytestconfig: pytest.Config, bundle: Bundle, claim_case: Case) -> "S
 
 
 @pytest.fixture
-def decoding(pytestconfig: pytest.Config, subject: "Subject", expected: Expected) -> "Decoding":
+def decoding(pytestconfig: pytest.Config, subject: "Subject") -> "Decoding":
     """The probe's reading of the entry's slice. The start of its first row goes into the report."""
-    try:
-        found = subject.decode()
-    except UnmetAssumption as error:
-        # If only the batch is at fault, the error can show what each row gives alone.
-        found = replace(subject, passes=subject.passes.one_row_at_a_time(subject.slice)).decode()
-        expected.unmet = f"{error}. The figure shown is of one row at a time"
+    from cl33.bundle.tokenizer import spell_in_text
+    from cl33.runtime.vocabulary import require_gpt2
+
+    found = subject.decode()
     pytestconfig.stash[STATE].passage = passage = Passage(
         source=next(iter(subject.slice.source_names), subject.slice.name),
         ids=found.ids[0, :PASSAGE_TOKENS].tolist(),
         predictions=found.predictions[0, :PASSAGE_TOKENS].tolist(),
     )
-    if (tokenizer := subject.tokenizer) is not None:  # Otherwise a page spells it with GPT-2's.
-        from cl33.bundle.tokenizer import spell_in_text
-
+    if (tokenizer := subject.tokenizer) is not None:
         tokens = sorted({*passage.ids, *passage.predictions})
         passage.spellings = {token: spell_in_text(token, tokenizer) for token in tokens}
+    else:  # An audit needs no network, so GPT-2's tokenizer is fetched only for a page.
+        with suppress(Unsupported):
+            require_gpt2(subject.passes)
+            passage.is_gpt2 = True
     return found
 
 
@@ -118,7 +128,6 @@ def peer(
     option = pytestconfig.option
     if not (option.bits_per_byte or option.peer):
         raise Unsupported("it downloads a peer model; pass --bits-per-byte")
-    import_module("cl33.harness")  # says what to install, before any download
     found = hub_subject(option.peer or MATCHED_PEER, claim_case.device)
     try:
         _ = found.model, found.tokenizer

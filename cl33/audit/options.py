@@ -1,12 +1,10 @@
 """The plugin's command line. pytest has these options only where the plugin is turned on."""
 
-import os
-import re
-import shlex
 from pathlib import Path
 
 import pytest
 
+from cl33.bundle.outputs import check_outputs
 from cl33.bundle.release import PUBLISHED, REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.errors import AuditError
@@ -23,8 +21,9 @@ def add_options(parser: pytest.Parser) -> None:
     add("--wikitext", type=Path, metavar="FILE", help="wiki.test.raw, in place of the download")
     add("--trust-code", action="store_true", help="run bundle code that does not match our pins")
     add("--adapter", type=Path, metavar="FILE", help="bind the model with this adapter")
+    add("--studies", action="store_true", help="also run our controls and experiments")
     add("--witness", action="store_true", help="also run the release's own two scripts")
-    add("--slow-controls", action="store_true", help="also run controls that download or train")
+    add("--slow-controls", action="store_true", help="the same, with those that download or train")
     add("--bits-per-byte", action="store_true", help="also compare bits per byte with a peer")
     add("--peer", metavar="NAME[@REVISION]", help="the same, with this peer from the Hub")
     add("--batch-rows", type=int, metavar="N", help="rows in a batch (default: by device)")
@@ -32,15 +31,21 @@ def add_options(parser: pytest.Parser) -> None:
     add("--exhaustive", action="store_true", help="test causality at every split")
     add("--quick", action="store_true", help="preview the core figures on a sample; judge nothing")
     add("--baseline", type=Path, metavar="FILE", help="fail on a regression against this report")
-    add("--claims-json", type=Path, metavar="FILE", help="write the receipt")
+    add("--claims-json", type=Path, metavar="FILE", help="write the whole report as JSON")
     add("--claims-md", type=Path, metavar="FILE", help="write the table as Markdown")
     add("--claims-html", type=Path, metavar="FILE", help="write a self-contained page")
     parser.addini("cl33_bundle", "the bundle to audit by default, relative to the root folder")
 
 
 def path_option(config: pytest.Config, name: str) -> Path | None:
-    path: Path | None = config.getoption(name)
-    return path and config.invocation_params.dir / path.expanduser()
+    path = config.getoption(name, None)
+    return config.invocation_params.dir / Path(path).expanduser() if path else None
+
+
+def bundle_option(config: pytest.Config) -> str | Path:
+    default = config.getini("cl33_bundle") or REFERENCE
+    is_name = default in (REFERENCE, PUBLISHED)
+    return config.option.bundle or (default if is_name else config.rootpath / default)
 
 
 def open_bundle(config: pytest.Config) -> Bundle:
@@ -61,10 +66,7 @@ def open_bundle(config: pytest.Config) -> Bundle:
         exhaustive=option.exhaustive,
         quick=option.quick,
     )
-    default = config.getini("cl33_bundle") or REFERENCE
-    if default not in (REFERENCE, PUBLISHED):
-        default = config.rootpath / default
-    return Bundle.open(option.bundle or default, option.ledger, settings)
+    return Bundle.open(bundle_option(config), option.ledger, settings)
 
 
 def devices(config: pytest.Config) -> list[str]:
@@ -78,46 +80,15 @@ def devices(config: pytest.Config) -> list[str]:
     return named or ["cpu", "cuda"]
 
 
-def check_outputs(config: pytest.Config, bundle: Bundle) -> None:
+def refuse_bad_outputs(config: pytest.Config, bundle: Bundle) -> None:
     """Refuses a bad output path before the run, and not after its hour of work."""
-    paths = list(filter(None, (path_option(config, name) for name in OUTPUTS)))
-    inputs = {bundle.ledger_path.resolve()}
-    if folder := bundle.tree.folder:
-        inputs |= {(folder / name).resolve() for name in (*bundle.tree.hashes, "SHA256SUMS")}
-    for path in paths:
-        parent = next(folder for folder in path.parents if folder.exists())
-        if path.is_dir() or not parent.is_dir() or not os.access(parent, os.W_OK):
-            raise AuditError(f"{path}: cannot write a file there")
-        if path.resolve() in inputs or paths.count(path) > 1:
-            raise AuditError(f"{path}: would overwrite another file of this run")
-
-
-def repeat_command(config: pytest.Config, bundle: Bundle) -> str:
-    """Returns a command with every option that decides the results, and none that writes them."""
-    option = config.option
-    words = [
-        "cl33",
-        "audit",
-        "--bundle",
-        str(option.bundle or config.getini("cl33_bundle") or bundle.name),
-    ]
-    for name in ("ledger", "adapter", "wikitext", "peer", "batch_rows"):
-        if value := getattr(option, name):
-            words += [f"--{name.replace('_', '-')}", str(value)]
-    words += [word for device in option.device or () for word in ("--device", device)]
-    flags = ["trust_code", "witness", "slow_controls", "bits_per_byte", "exhaustive"]
-    flags += ["strict", "quick"]
-    words += [f"--{name.replace('_', '-')}" for name in flags if getattr(option, name)]
-    words += ["-k", option.keyword] if option.keyword else []
-    words += ["-m", option.markexpr] if option.markexpr else []
-    return shlex.join(_without_folders(word, config) for word in words)
-
-
-def _without_folders(word: str, config: pytest.Config) -> str:
-    """An absolute path can hold a user's name, so only its last part is kept."""
-    path = Path(word)
-    if not path.is_absolute() and not re.match(r"~|\.\.", word):
-        return word
-    here = config.invocation_params.dir
-    inside = path.is_relative_to(here) and not Path.home().is_relative_to(here)
-    return (path.relative_to(here) if inside else Path("…", path.name)).as_posix()
+    ours = [path_option(config, name) for name in OUTPUTS]
+    pytests = [path_option(config, name) for name in ("xmlpath", "log_file")]
+    tests = [config.invocation_params.dir / word.partition("::")[0] for word in config.args]
+    inputs = [bundle.ledger_path, *(path_option(config, name) for name in ("adapter", "wikitext"))]
+    # A folder of tests may be the project's root, so only its Python files count as inputs.
+    inputs += [file for path in tests for file in (path.rglob("*.py") if path.is_dir() else [path])]
+    inputs += map(bundle.tree.folder.joinpath, bundle.tree.hashes) if bundle.tree.folder else ()
+    check_outputs([*ours, *pytests], inputs)
+    # The JSON may take the baseline's place, which the gate decides at the end.
+    check_outputs([*ours[1:], *pytests], [path_option(config, "baseline")])

@@ -1,4 +1,4 @@
-"""Runs in the process that runs a test: turns how each test ended into a result."""
+"""Runs in the process that runs a test: makes its result, and pytest's outcome from that."""
 
 from collections.abc import Generator
 from contextlib import nullcontext
@@ -6,21 +6,17 @@ from typing import Any
 
 import pytest
 
-from cl33.audit.cases import Case
 from cl33.audit.collection import item_case
 from cl33.audit.facts import gather_facts
-from cl33.audit.fixtures import EXPECTED, NO_GPU
+from cl33.audit.fixtures import NoGpu, expected_by
 from cl33.audit.preflight import announce_what_binds
+from cl33.audit.results import crash_of, result_of
 from cl33.audit.second_opinion import reconsider
 from cl33.audit.state import STATE
-from cl33.audit.verdicts import NotAPass, unjudged
-from cl33.bundle.release import differences_from_pins, has_release_names
-from cl33.catalogue import MEASURING
-from cl33.errors import AuditError, first_line
+from cl33.errors import AuditError
 from cl33.report.notation import visible
+from cl33.report.render import results
 from cl33.report.schema import Row
-
-_LETTERS = {"error": "E", "reported": "r", "inconclusive": "i", "not-replicated": "n"}
 
 
 def _uncaptured(item: pytest.Item) -> Any:
@@ -40,87 +36,64 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     with _uncaptured(item):
-        try:
-            yield
-        except NotAPass:
-            if (expected := item.stash.get(EXPECTED, None)) and expected.row:
-                expected.row = reconsider(item.config.stash[STATE], expected.case, expected.row)
-            raise
+        yield
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
+    item: pytest.Function, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    case = item_case(item)
     error = call.excinfo.value if call.excinfo else None
-    if case and isinstance(error, AuditError | NotAPass):
-        call.excinfo = None  # Its message says it all, and a traceback is slow to format.
-    report = yield
-    if case is None or (error is None and call.when != "call"):
-        return report
-    if isinstance(error, pytest.skip.Exception) and error.msg == NO_GPU:
-        report.cl33_no_gpu = True  # type: ignore[attr-defined]
+    if not item_case(item) or (error is None and call.when != "call"):
+        return (yield)
+    if isinstance(error, NoGpu):
+        report = yield
+        vars(report)["cl33_no_gpu"] = True
         return report
 
-    row = _row(item, case, error)
-    vars(report).pop("wasxfail", None)
-    crashed = report.failed
-    if row.verdict in ("fail", "error"):
-        report.outcome = "failed"
-        report.longrepr = report.longrepr if crashed else visible(row.detail)
-    elif row.verdict not in ("pass", "reported"):
-        report.outcome = "skipped"
-        report.longrepr = (str(item.path), 0, visible(f"{row.verdict}: {row.detail}"))
+    state, expected, option = item.config.stash[STATE], expected_by(item), item.config.option
+    crash = crash_of(expected, item.function, error)
+    row = result_of(expected, error, crash, option.quick)
+    if crash is None and error is not None:
+        with _uncaptured(item):
+            row = reconsider(state, expected, row)
+        error.args = (_explanation(row),) if expected.figure is not None else error.args
+    if isinstance(crash, AuditError | pytest.skip.Exception | pytest.xfail.Exception):
+        call.excinfo = None  # Its message says it all, and a traceback is slow to format.
+    report = yield
+    set_outcome(report, row, option.strict)
     # These travel as JSON text, because an object that a worker cannot send makes its test vanish.
-    vars(report).update(
-        cl33_row=row.model_dump_json(),
-        cl33_facts=gather_facts(item.config.stash[STATE]).model_dump_json(),
-        cl33_verdict="crash" if crashed else row.verdict,
-        cl33_meaning=_meaning_of_a_pass(item.config, case),
-    )
-    measured = "" if row.measured is None else repr(row.measured)
-    shown = {"verdict": row.verdict, "measured": measured, "expected": visible(row.expected)}
-    item.user_properties += shown.items()
+    facts = gather_facts(state).model_dump_json()
+    vars(report).update(cl33_row=row.model_dump_json(), cl33_facts=facts)
     return report
 
 
-def _row(item: pytest.Item, case: Case, error: BaseException | None) -> Row:
-    checked = item.stash[EXPECTED].row if EXPECTED in item.stash else None
-    if checked and (error is None or isinstance(error, NotAPass)):
-        return checked
-    if isinstance(error, AuditError):
-        return unjudged(case, error)
-    if error is None:
-        return case.row("error", detail="the test never called expected.check")
-    return case.row("error", detail=f"{type(error).__name__}: {first_line(error)}")
+def set_outcome(report: pytest.TestReport, row: Row, strict: bool = False) -> None:
+    """Gives a result the outcome that pytest has for its verdict."""
+    vars(report).pop("wasxfail", None)
+    is_declared = row.verdict in ("not-replicated", "inconclusive")
+    if row.verdict in ("fail", "error") or (is_declared and strict):
+        report.longrepr = report.longrepr if report.failed else row.detail
+        report.outcome = "failed"
+        if report.when != "teardown":  # pytest says "error" of a failure outside the call.
+            report.when = "setup" if row.verdict == "error" else "call"
+    elif is_declared:
+        report.outcome, report.wasxfail = "skipped", row.detail
+    elif row.verdict == "pass":
+        report.outcome = "passed"
+    else:
+        reason = row.detail or f"nothing to assert; measured {results.measured(row)}"
+        report.outcome, (path, line, _) = "skipped", report.location
+        report.longrepr = (path, (line or 0) + 1, reason)
 
 
-def _meaning_of_a_pass(config: pytest.Config, case: Case) -> str:
-    """A test's id holds a figure, so its line in `-v` must say when that is no reproduction."""
-    if case.kind == "arithmetic":
-        return "arithmetic on printed figures; no model ran"
-    if case.kind == "witness":
-        return "by the author's script"
-    if case.kind not in MEASURING:
-        return ""
-    if case.entry.basis == "frozen":
-        return "this bundle's own figure, unchanged"
-    tree = config.stash[STATE].bundle.tree
-    is_published = has_release_names(tree) and not differences_from_pins(tree)
-    return "" if is_published else "not on the paper's weights"
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
-    """Makes pytest's own tally use our verdicts. Our report gives a shared cause only once."""
-    verdict = getattr(report, "cl33_verdict", "pass")
-    if getattr(report, "cl33_no_gpu", False):
-        return "skipped", "", "SKIPPED (no GPU)"
-    if verdict == "pass" and report.passed and (meaning := getattr(report, "cl33_meaning", "")):
-        return "passed", ".", f"PASSED ({meaning})"
-    if verdict in ("pass", "crash"):
-        return None
-    if verdict in ("fail", "regression"):
-        return "failed", "F", "FAILED" if verdict == "fail" else "REGRESSED"
-    return "errored" if verdict == "error" else verdict, _LETTERS.get(verdict, "u"), verdict.upper()
+def _explanation(row: Row) -> str:
+    interval = f" (95 %: {results.interval(row)})" * bool(row.interval)
+    lines = (
+        row.detail,
+        f"measured:  {results.measured(row)}{interval}",
+        f"expected:  {row.expected}",
+        f"allowance: {results.allowance(row)}",
+        f"from:      {results.origin(row)}",
+    )
+    return "\n  ".join(map(visible, lines))

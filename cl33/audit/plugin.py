@@ -6,10 +6,9 @@ Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin
 import pytest
 
 from cl33.allocator import ask_for_huge_pages
-from cl33.audit import collection, console, fixtures, options, outcomes, workers
-from cl33.audit.cases import make_cases
+from cl33.audit import collection, console, fixtures, options, outcomes, plan, workers
 from cl33.audit.controller import Controller
-from cl33.audit.gating import open_gate
+from cl33.audit.gating import Gate
 from cl33.audit.state import STATE, State
 from cl33.errors import AuditError
 from cl33.report.notation import visible
@@ -37,17 +36,22 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help:
         return
     ask_for_huge_pages()
-    worker = getattr(config, "workerinput", None)
+    if config.option.tbstyle == "auto":  # The long style would print a test's model and slice.
+        config.option.tbstyle = "short"
     try:
         bundle = options.open_bundle(config)
-        config.stash[STATE] = state = State(bundle, make_cases(bundle, options.devices(config)))
-        if worker is None:
-            options.check_outputs(config, bundle)
-            controller = Controller(config, state, open_gate(config, state))
-            config.pluginmanager.register(controller, "cl33-controller")
+        config.stash[STATE] = state = State(bundle, options.devices(config))
+        if worker := getattr(config, "workerinput", None):
+            state.gated = set(worker["cl33_gated"])
+        else:
+            options.refuse_bad_outputs(config, bundle)
+            baseline = options.path_option(config, "baseline")
+            gate = Gate(config, bundle, baseline) if baseline else None
+            state.gated = {row.key for row in gate.baseline.rows} if gate else ()
+            config.pluginmanager.register(Controller(config, state, gate), "cl33-controller")
             config.pluginmanager.register(console)
     except AuditError as error:
         raise pytest.UsageError(visible(str(error))) from error
-    for module in (collection, fixtures, outcomes, workers):
+    for module in (collection, fixtures, outcomes, plan, workers):
         config.pluginmanager.register(module)
     workers.share_out(config)

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from cl33.audit.assertions import Expected
 from cl33.audit.cases import Case
 from cl33.audit.state import State
-from cl33.audit.verdicts import judge
 from cl33.bundle.release import has_release_names
 from cl33.errors import AuditError
 from cl33.measure.figure import Figure
@@ -32,9 +32,9 @@ AGREEMENT = 1e-4
 WHAT_TO_SEND = "please send us the JSON report (--claims-json) and the file that cl33 doctor writes"
 
 
-def reconsider(state: State, case: Case, row: Row) -> Row:
+def reconsider(state: State, expected: Expected, row: Row) -> Row:
     """Adds the second witness to a failed result, or makes it an error if the script differs."""
-    bundle, entry = state.bundle, case.entry
+    bundle, case, entry = state.bundle, expected.case, expected.entry
     is_stated = entry.printed is not None or entry.basis == "paper" or bundle.ledger.release
     if not (
         row.verdict == "fail"
@@ -54,17 +54,16 @@ def reconsider(state: State, case: Case, row: Row) -> Row:
     except AuditError as error:
         alone = f"the miss stands on our figure alone, as the author's script gave none ({error})"
         return row.model_copy(update={"detail": f"{miss}; {alone}"})
-    script = (
-        f"the author's {witness.script} gives {figure_text(theirs, theirs.unit, case.expected)}"
-    )
-    if judge(case, _as_checked(case, subject, theirs)).verdict in ("pass", "reported"):
+    script = f"the author's {witness.script} gives {figure_text(theirs, theirs.unit, row.expected)}"
+    if expected.is_met(_as_checked(case, subject, theirs)):
         verdict, finding = "error", f"{script}, as stated, so the fault is ours; {WHAT_TO_SEND}"
     elif relative_gap(witness.ours(name), theirs) <= AGREEMENT:
         verdict, finding = "fail", f"two witnesses agree: cl33 measures this, and {script} here"
     else:
         verdict = "error"
         finding = f"{script}, which is neither our figure nor the stated one; {WHAT_TO_SEND}"
-    return row.model_copy(update={"verdict": verdict, "detail": f"{miss}; {finding}"})
+    changes = {"verdict": verdict, "detail": f"{miss}; {finding}"}
+    return row.model_copy(update=changes | ({"meets_claim": None} if verdict == "error" else {}))
 
 
 def _as_checked(case: Case, subject: "Subject", figure: Figure) -> Figure:

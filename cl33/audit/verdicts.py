@@ -1,186 +1,133 @@
-"""The one place where a measured figure meets an expected range."""
+"""How a test and a claim are judged. Nothing else decides a verdict."""
 
-import math
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from cl33.audit.cases import Case
-from cl33.catalogue import MANIFEST_CLAIM, claim_named
-from cl33.errors import AuditError, IntegrityError, ManifestMismatch, NoRecord, Unsupported
-from cl33.measure.figure import MIN_ROWS, Figure
-from cl33.report.by_row import stored_sums
-from cl33.report.differences import BY_RATIO, small_sample_interval
-from cl33.report.drift import drift_tolerance
-from cl33.report.notation import figure_text
-from cl33.report.schema import Row, Verdict
-
-# These are added to a printed figure's rounding, because two fp32 kernels differ by more than that.
-RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
-ABSOLUTE_SLACK = {"bits": 1e-4}
-# Decimal bounds are not exact in binary.
-_HAIR = 1e-12
-# The values that a figure of each unit can take at all.
-POSSIBLE = {
-    "rate": (0.0, 1.0),
-    "similarity": (-2.0, 2.0),
-    "perplexity": (1.0, math.inf),
-    **dict.fromkeys(("ratio", "logits", "gap", "count", "error", "length"), (0.0, math.inf)),
-}
-
-T = TypeVar("T")
+from cl33.audit.assertions import Expected
+from cl33.catalogue import CLAIM_1, CLAIM_2, HEADLINE_PARTS, MANIFEST_CLAIM
+from cl33.errors import IntegrityError, ManifestMismatch, NoRecord, Unsupported
+from cl33.report.schema import STATEMENTS, ClaimSummary, ClaimVerdict, Report, Row, Verdict
 
 
-class NotAPass(Exception):
-    """Ends a test whose verdict is neither a pass nor merely reported."""
+class Judgement(NamedTuple):
+    verdict: Verdict  # Of the test.
+    meets_claim: bool | None = None  # None if the test shows nothing either way.
 
 
-class Expected:
-    """The `expected` fixture. A claim's test measures one figure and hands it to `check`."""
+def judge(expected: Expected, failed: bool, crash: BaseException | None = None) -> Judgement:
+    """Judges one test, whose assertion held or `failed`, unless a `crash` came first."""
+    entry, claim, figure = expected.entry, expected.case.claim, expected.figure
+    if crash is not None:
+        is_optional = isinstance(crash, Unsupported) and claim.optional and claim.excusable
+        if is_optional or isinstance(crash, NoRecord):
+            return Judgement("unmeasured")
+        # A bad file fails the test that is about it. Any other test could not measure.
+        finding = ManifestMismatch if claim.name == MANIFEST_CLAIM else IntegrityError
+        is_finding = claim.kind == "integrity" and isinstance(crash, finding)
+        return Judgement("fail" if is_finding else "error")
+    if figure is not None and not figure.is_finite:
+        return Judgement("fail" if expected.accepted and not entry.on_miss else "error")
 
-    def __init__(self, case: Case, is_preview: bool = False) -> None:
-        self.case, self.entry, self.is_preview = case, case.entry, is_preview
-        self.row: Row | None = None
-        self.unmet = ""  # An assumption that does not hold, so that the figure cannot be judged.
+    verdict: Verdict = "pass"
+    if failed:
+        too_low = entry.fail_below is not None and (figure is None or figure < entry.fail_below)
+        verdict = entry.on_miss if entry.on_miss and not too_low else "fail"
+    elif figure is not None and (expected.accepted is None or expected.cannot_fail):
+        verdict = "reported"
 
-    @property
-    def of(self) -> str:
-        if self.entry.of is None:
-            raise AuditError(f"rows.{self.case.key}: {self.entry.claim} needs an `of`")
-        return self.entry.of
-
-    def choose(self, options: Mapping[str, T]) -> T:
-        """Returns the option that the entry's `of` names."""
-        if self.of not in options:
-            raise AuditError(f"rows.{self.case.key}: `of` must be one of {', '.join(options)}")
-        return options[self.of]
-
-    def check(self, measured: float, note: str = "", caution: str = "") -> None:
-        """`note` says what was found, and is shown on a miss. A `caution` is always shown."""
-        __tracebackhide__ = True
-        if self.row is not None:
-            self.row = None
-            raise AuditError(f"{self.entry.claim}: a test may check only one figure")
-        if not isinstance(measured, Figure):
-            measured = Figure(float(measured), "count" if isinstance(measured, int) else "number")
-        self.row = judge(self.case, measured, note)
-        if self.is_preview and self.row.measured is not None:
-            self.row = _as_preview(self.row)
-        if self.unmet:
-            self.row.verdict, self.row.detail = "error", self.unmet
-        self.row.caution = _joined(caution, self.row.caution)
-        if self.row.verdict not in ("pass", "reported"):
-            raise NotAPass(self.row.detail)
+    if verdict == "inconclusive":
+        return Judgement(verdict)
+    if figure is None or (failed and expected.is_met()):  # An assertion about no figure decided.
+        return Judgement(verdict, not failed)
+    if expected.claimed:  # The threshold in the test is the claim, whatever the ledger asks.
+        return Judgement(verdict, expected.claimed.covers(figure, figure))
+    # A model's own frozen figure shows only that nothing moved. A ledger's own threshold can
+    # fail a claim of the paper, but never pass it.
+    is_own_threshold = entry.printed is None and claim.part in HEADLINE_PARTS
+    if entry.is_frozen_figure or verdict == "reported" or (is_own_threshold and not failed):
+        return Judgement(verdict)
+    return Judgement(verdict, not failed)
 
 
-def judge(case: Case, figure: Figure, note: str = "") -> Row:
-    entry, value = case.entry, float(figure)
-    low, high = _accepted(case, figure)
-    common: dict[str, Any] = {"low": _finite(low), "high": _finite(high)}
-    common |= {"unit": figure.unit, "covered": figure.covered}
-    if not all(map(math.isfinite, (value, *figure.span))):
-        # No mark excuses this, and with no range there is nothing for it to fail against.
-        failed = case.bounds and not entry.on_miss
-        detail = f"measured {value}, which is not finite"
-        return case.row("fail" if failed else "error", detail=detail, **common)
+def summarise(report: Report) -> list[ClaimSummary]:
+    """Judges each claim. Claim 1 and Claim 2 are always listed, and others if they were run."""
+    parts: dict[str, list[Row]] = {part: [] for part in STATEMENTS}
+    for row in report.rows:
+        if row.kind in ("measurement", "experiment"):
+            parts.setdefault(row.part, []).append(row)
+    return [
+        _claim(report, part, rows)
+        for part, rows in parts.items()
+        if rows or part in (CLAIM_1, CLAIM_2)
+    ]
 
-    # Ties count either way for a printed figure. A threshold gets no such benefit.
-    lenient = entry.printed or case.kind == "arithmetic"
-    distance = (figure if lenient else Figure(value)).distance(low, high)
-    verdict: Verdict = "pass" if case.bounds else "reported"
-    detail = cannot_fail = ""
-    if distance > _HAIR * abs(value):
-        excused = entry.fail_below is None or value >= entry.fail_below
-        verdict = entry.on_miss if entry.on_miss and excused else "fail"
-        miss = _miss(case, figure, distance, "below" if value < low else "above")
-        detail = note if entry.claim == MANIFEST_CLAIM else _joined(miss, note, figure.worst)
-        detail += f" ({entry.reason})" if verdict != "fail" else ""
-    elif case.bounds and (cannot_fail := figure.cannot_fail or _vacuous(case, figure.unit)):
-        verdict, detail = "reported", f"not counted as a pass: {cannot_fail}"
-    interval = figure.interval()
-    return case.row(
-        verdict,
-        measured=_tidy(value),
-        interval=interval and tuple(_tidy(end, 5) for end in interval),
-        ties=tuple(map(_tidy, figure.span)) if figure.span[0] < figure.span[1] else None,
-        curve=figure.curve and [(length, _tidy(value, 3)) for length, value in figure.curve],
-        drift=_tidy(drift_tolerance(value, figure.unit, entry.drift), 3),
-        by_row=stored_sums(figure.statistic),
-        detail=detail,
-        cannot_fail=bool(cannot_fail),
-        caution=_caution(case, figure, interval),
-        **common,
+
+def _claim(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
+    """FAIL if a figure missed the claim, PASS if nothing is left open, else NOT SETTLED."""
+    verdict: ClaimVerdict
+    deciding, caveats = [row for row in rows if row.bears_on_claim], []
+    misses = [row for row in rows if row.meets_claim is False]
+    known = bool(misses) and all(row.verdict != "fail" for row in misses)
+    if report.preview:
+        verdict, caveats = "not settled", ["a preview on a sample of the rows"]
+    elif misses:
+        verdict = "does not hold"
+        reasons = (row.reason or "its ledger allows the miss" for row in misses)
+        caveats = list(dict.fromkeys(reasons)) if known else []
+    elif part in (CLAIM_1, CLAIM_2) and not report.bundle.has_operators:
+        verdict, caveats = "unmeasured", ["a plain model has no operators"]
+    elif not deciding and part not in report.needs:  # Nothing was claimed.
+        verdict = "reported" if any(row.measured is not None for row in rows) else "unmeasured"
+    elif caveats := list(dict.fromkeys(_left_open(report, part, rows, deciding))):
+        verdict = "not settled"
+    else:
+        verdict = "holds"
+        if omitted := sum(one.part == part for one in report.omitted):
+            caveats = [f"{omitted} of its tests outside the core were not selected"]
+    return ClaimSummary(
+        claim=part,
+        statement=STATEMENTS.get(part) or rows[0].statement.rstrip("."),
+        verdict=verdict,
+        known=known,
+        rows=[row.id for row in deciding or rows],
+        caveats=caveats,
     )
 
 
-def _as_preview(row: Row) -> Row:
-    """A sample's figure neither passes nor fails, wherever it lies."""
-    interval = row.by_row and small_sample_interval(row.by_row, row.unit in BY_RATIO)
-    least, most = POSSIBLE.get(row.unit, (0.0 if row.unit == "bits" else -math.inf, math.inf))
-    ends = interval and tuple(_tidy(min(max(end, least), most), 5) for end in interval)
-    changes = {"verdict": "reported", "detail": "a preview on a sample", "caution": ""}
-    return row.model_copy(update={**changes, "interval": ends, "ties": None})
+def _left_open(report: Report, part: str, rows: list[Row], deciding: list[Row]) -> Iterator[str]:
+    """Yields each reason why a claim cannot pass, though no figure missed it."""
+    needs, met = report.needs.get(part, {}), [row for row in rows if row.meets_claim]
+    if not deciding:
+        yield "none of its tests was run"
+        return
+    if errors := sum(row.verdict in ("error", "fail") and row.measured is None for row in rows):
+        yield f"{errors} of its tests could not measure"
+        return
+    for row in deciding:
+        is_needed = not needs or row.verdict in ("error", "inconclusive")
+        if row.meets_claim is None and is_needed:
+            cause = "met only the ledger's own threshold" if row.verdict == "pass" else row.verdict
+            yield f"{row.key}: {cause}"
+    for one in report.omitted:
+        if one.part == part and (one.core or not needs):
+            yield "some of its tests were not selected"
 
+    # Each checkpoint needs every essential test, and one of them needs them all on one slice.
+    def subject(row: Row) -> object:
+        ids = report.slices[row.slice].sha256 if row.slice in report.slices else row.slice
+        return row.checkpoint, ids
 
-def unjudged(case: Case, error: AuditError) -> Row:
-    """Returns the result of a test that raised before it had a figure."""
-    claim = case.claim
-    verdict: Verdict = "error"
-    is_optional = isinstance(error, Unsupported) and claim.optional and claim.excusable
-    if is_optional or isinstance(error, NoRecord):
-        verdict = "unmeasured"
-    elif isinstance(error, ManifestMismatch):
-        verdict = "fail" if claim.name == MANIFEST_CLAIM else "error"
-    elif isinstance(error, IntegrityError) and case.kind == "integrity":
-        verdict = "fail"
-    return case.row(verdict, detail=str(error))
+    passed = {(row.claim, row.checkpoint) for row in met}
+    absent = [name for name in needs if any((name, r.checkpoint) not in passed for r in deciding)]
+    yield from (f"not shown: {needs[name]}" for name in absent)
+    together = ({row.claim for row in met if subject(row) == subject(one)} for one in met)
+    if needs and not absent and not any(names >= needs.keys() for names in together):
+        yield "its essential tests did not pass on one slice"
 
-
-def _accepted(case: Case, figure: Figure) -> tuple[float, float]:
-    low, high = case.bounds or (-math.inf, math.inf)
-    if case.entry.printed is None or case.overruling_limit is not None:
-        return low, high
-    slack = ABSOLUTE_SLACK.get(figure.unit, 0.0)
-    slack += RELATIVE_SLACK.get(figure.unit, 0.0) * abs(low + high) / 2
-    return low - slack, high + slack
-
-
-def _miss(case: Case, figure: Figure, distance: float, side: str) -> str:
-    measured = figure_text(float(figure), figure.unit, case.expected)
-    whole = figure.unit == "count" or distance > 100
-    away = f"{math.ceil(distance):,}" if whole else f"{distance:.3g}"
-    return f"expected {case.expected}, measured {measured}: {away} {side} the range"
-
-
-def _vacuous(case: Case, unit: str) -> str:
-    """Returns the reason, if the range holds every value that the figure could take."""
-    least, most = POSSIBLE.get(unit, (-math.inf, math.inf))
-    # A user's own count may well be a difference, and so be negative.
-    if unit == "count" and not claim_named(case.entry.claim):
-        return ""
-    low, high = case.bounds or (least, most)
-    return f"every possible value is {case.expected}" if low <= least and most <= high else ""
-
-
-def _caution(case: Case, figure: Figure, interval: tuple[float, float] | None) -> str:
-    entry = case.entry
-    if case.overruling_limit is not None:
-        return f"the ledger asks only for {case.stated}; it cannot loosen our limit, which was used"
-    if entry.caution_above is not None and figure > entry.caution_above:
-        return entry.reason
-    if interval and entry.at_least is not None and interval[0] <= entry.at_least <= interval[1]:
-        return f"the floor of {entry.at_least:g} lies inside the 95 % interval"
-    if figure.statistic and figure.rows < MIN_ROWS:
-        return f"too few rows for an interval: {figure.rows}, and it takes {MIN_ROWS}"
-    return ""
-
-
-def _joined(*parts: str) -> str:
-    return "; ".join(filter(None, parts))
-
-
-def _finite(bound: float) -> float | None:
-    return _tidy(bound, 12) if math.isfinite(bound) else None
-
-
-def _tidy(value: float, digits: int = 10) -> float:
-    return float(f"{value:.{digits}g}")
+    inputs = {(row.checkpoint, row.slice) for row in deciding}
+    inputs |= {pair for model, ids in inputs for pair in ((model, None), (None, ids))}
+    inputs.discard((None, None))
+    for row in report.rows:
+        is_broken = row.kind == "integrity" and row.verdict in ("fail", "error")
+        if is_broken and not row.is_frozen_figure and (row.checkpoint, row.slice) in inputs:
+            yield f"its inputs did not pass the check {row.key}"

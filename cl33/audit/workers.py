@@ -19,6 +19,10 @@ def _machine(spec: Any) -> str:
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
     """A remote worker runs in a checkout of its own, into which xdist would copy pytest."""
+    # A local worker would import from the current folder, which may be a bundle with code in it.
+    environment = pytest.MonkeyPatch()
+    environment.setenv("PYTHONSAFEPATH", "1")
+    config.add_cleanup(environment.undo)
     if all(spec.popen for spec in specs) or config.option.rsyncdir or config.getini("rsyncdirs"):
         return
     for word in config.invocation_params.args:

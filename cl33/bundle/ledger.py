@@ -1,6 +1,5 @@
-"""The ledger: what is claimed about a bundle. Every expected value stands in one."""
+"""The ledger: what is claimed about a bundle. Every figure that a bundle states stands in one."""
 
-import math
 import re
 from decimal import Decimal
 from functools import cache
@@ -14,7 +13,7 @@ from cl33.bundle.files import Section, read_toml
 from cl33.bundle.manifest import inside_name
 from cl33.bundle.model_card import absent_figures, named_file
 from cl33.bundle.printed import Span, read_printed
-from cl33.catalogue import Claim, claim_or_default
+from cl33.ranges import Range
 
 FORMAT = 1
 MODEL_CARD_CLAIM = "integrity.model_card"
@@ -50,7 +49,7 @@ class Entry(Section):
     checkpoint: str | None = None
     slice: str | None = None
     of: str | None = None  # The cut, source, file or property that the claim is about.
-    # An entry has at most one of these four. With none, the figure is only reported.
+    # An entry has at most one of these four. With none, the test's own threshold holds.
     printed: Printed | None = None
     at_least: Number | None = None
     at_most: Number | None = None
@@ -84,19 +83,7 @@ class Entry(Section):
             raise ValueError("slack, on_miss and caution_above need a reason")
         if self.fail_below is not None and not self.on_miss:
             raise ValueError("fail_below goes with on_miss")
-        if objection := self.objection(claim_or_default(self.claim)):
-            raise ValueError(objection)
         return self
-
-    def objection(self, claim: Claim) -> str:
-        """Returns why this entry does not suit its claim's declaration, or "" if it does."""
-        if not claim.excusable and (self.on_miss or self.slack):
-            return f"{self.claim} cannot carry on_miss or slack"
-        only_cautions = self.caution_above is not None and not isinstance(claim.limit, int | float)
-        needs_range = claim.needs_range or self.on_miss or not (claim.excusable or only_cautions)
-        if needs_range and self.bounds is None:
-            return "needs one of printed, at_least, at_most and between"
-        return ""
 
     @property
     def cited_file(self) -> str | None:
@@ -104,15 +91,23 @@ class Entry(Section):
         return named_file(self.source) if self.printed and self.basis != "frozen" else None
 
     @property
-    def bounds(self) -> tuple[float, float] | None:
+    def range(self) -> Range | None:
         """The range as stated, before any allowance for floating-point arithmetic."""
         if self.printed is not None:
             value, low, high = read_printed(self.printed, self.digits)
             slack = abs(value) * (self.slack or 0)
-            return min(low, value - slack), max(high, value + slack)
+            text = self.printed + (f" ±{self.slack:.0%}" if self.slack else "")
+            return Range(min(low, value - slack), max(high, value + slack), text, is_printed=True)
         if self.at_least is not None:
-            return self.at_least, math.inf
-        return self.between if self.at_most is None else (-math.inf, self.at_most)
+            return Range.compared(">=", self.at_least)
+        if self.at_most is not None:
+            return Range.compared("<=", self.at_most)
+        return self.between and Range.between(*self.between)
+
+    @property
+    def is_frozen_figure(self) -> bool:
+        """Whether it holds the model's own figure, which `cl33 freeze` writes."""
+        return self.basis == "frozen" and (self.printed is not None or self.range is None)
 
 
 class CheckpointEntry(Section):
@@ -232,6 +227,26 @@ class Ledger(Section):
                 raise ValueError(f"rows.{key}: this key is taken by the check of {name}")
             limit = None if self.release else 0.0
             self.rows[key] = Entry(claim=MODEL_CARD_CLAIM, of=name, at_most=limit)
+        return self
+
+    @model_validator(mode="after")
+    def _add_readable_entries(self) -> Self:
+        """A ledger that states a total top-1 makes Claim 2, so that claim's threshold is tested.
+
+        The ledger did not ask for this test, so a miss fails the claim and not the run.
+        """
+        tested = {one.checkpoint for one in self.rows.values() if one.claim == "transcript.floor"}
+        for key, one in list(self.rows.items()):
+            is_stated = one.range and not one.is_frozen_figure
+            if one.claim == "transcript.total_top1" and is_stated and one.checkpoint not in tested:
+                entry = Entry(
+                    claim="transcript.floor",
+                    checkpoint=one.checkpoint,
+                    slice=one.slice,
+                    on_miss="not-replicated",
+                    reason="the ledger does not ask for a top-1 of 0.8",
+                )
+                self.rows.setdefault(f"{key}-readable", entry)
         return self
 
     def figures_missing_from(self, name: str, path: Path) -> list[str]:

@@ -40,7 +40,8 @@ def _one_of_our_tests(word: str) -> str | None:
     is_users_own = typed.exists() and not typed.samefile(ours)
     if is_users_own or not ours.resolve().is_relative_to(paths.CLAIMS.resolve()):
         return None
-    return f"{ours}{separator}{test}" if name.endswith((".py", "/")) else None
+    is_path = name.endswith(".py") or "/" in name  # A bare "claims" may be a word of -k.
+    return f"{ours}{separator}{test}" if is_path else None
 
 
 def _cache_option(typed: list[str]) -> list[str]:
@@ -59,6 +60,7 @@ def audit(context: typer.Context) -> None:
     --trust-code   --adapter FILE   --wikitext FILE   --witness   --slow-controls   --strict
     --baseline FILE   --resume DIR   --batch-rows N   --bits-per-byte   --peer NAME[@REVISION]
     --claims-json FILE   --claims-md FILE   --claims-html FILE   --exhaustive   --quick
+    --studies
 
     It also takes pytest's own options, such as -m core, -k, --lf and -n 2, node ids, and folders
     of your own claims. -h describes every option.

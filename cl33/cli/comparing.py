@@ -1,11 +1,13 @@
 """`cl33 compare`, which says whether runs really differ."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from cl33.bundle.files import write_text
+from cl33.bundle.outputs import check_outputs
 from cl33.cli.common import (
     Adapter,
     AsJson,
@@ -15,7 +17,6 @@ from cl33.cli.common import (
     MarkdownFile,
     Resume,
     TrustCode,
-    require_own_files,
     settings,
     show,
 )
@@ -42,16 +43,17 @@ def compare(
     resume: Resume = None,
 ) -> None:
     """Give each shared figure's difference with its interval. The first run is the yardstick."""
-    from cl33.audit.embedded import require_claims
+    from cl33.audit.embedded import measure_figures, require_claims
     from cl33.studies.compare import render as comparison
     from cl33.studies.compare.comparison import compare_runs
     from cl33.studies.compare.sources import Measuring, read_runs, with_group
 
     inputs = [Path(name) for run in runs for name, _ in with_group(run)]
-    require_own_files([markdown, html], [*inputs, *(claims or ()), slice_file])
+    check_outputs([markdown, html], [*inputs, *(claims or ()), slice_file, adapter])
     require_claims(claims or ())
     chosen = settings(trust_code, adapter, batch_rows, resume)
-    found = compare_runs(read_runs(runs, Measuring(device, chosen, slice_file, claims or ())))
+    figures_of = partial(measure_figures, device=device, folders=claims or ())
+    found = compare_runs(read_runs(runs, Measuring(figures_of, chosen, slice_file)))
     if markdown:
         write_text(markdown, comparison.render_markdown(found))
     if html:

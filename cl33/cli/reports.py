@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
-from cl33.cli.common import HtmlFile, MarkdownFile, require_own_files
+from cl33.bundle.outputs import check_outputs
+from cl33.cli.common import HtmlFile, MarkdownFile
 from cl33.errors import AuditError
 from cl33.report import render
+from cl33.report.files import read_report
 from cl33.report.render.terminal import report_lines
-from cl33.report.schema import Report, read_report
+from cl33.report.schema import Report
 
 
 def report(
@@ -29,7 +31,10 @@ def report(
         return
     if receipt is None:
         raise AuditError("report: name a JSON file that --claims-json wrote")
-    require_own_files([json_copy, markdown, html], [receipt])
+    from cl33.audit.verdicts import summarise
+
+    check_outputs([json_copy, markdown, html], [receipt])
     found = read_report(receipt)
+    found.summary = summarise(found)
     render.write_outputs(found, json_copy, markdown, html)
     typer.echo("\n".join(report_lines(found, verbose)))

@@ -1,13 +1,13 @@
 """A measured number that remembers its unit and the per-row sums behind it."""
 
 import math
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cl33.measure import intervals
+from cl33.measure.intervals import BY_RATIO, MIN_ROWS, OPERATIONS, ByRow, Combined, Pooled
 
 Unit = Literal[
     "perplexity",
@@ -23,12 +23,16 @@ Unit = Literal[
     "length",
 ]
 Sums = NDArray[np.float64]
-Statistic = Callable[[NDArray[np.intp]], Any]  # row indices (..., rows) → the figure (...)
 
-CONFIDENCE = 0.95
-MIN_ROWS = 8
-RESAMPLES = 4000
-BOOTSTRAP_SEED = 0
+# The values that a figure of each unit can take at all.
+POSSIBLE = {
+    "rate": (0.0, 1.0),
+    "similarity": (-2.0, 2.0),
+    "perplexity": (1.0, math.inf),
+    **dict.fromkeys(("ratio", "logits", "gap", "error", "length"), (0.0, math.inf)),
+}
+# In a longer slice, neighbouring rows are added up, so that a report stays small.
+MAX_STORED_ROWS = 500
 
 
 def nan_unless_finite(source: Any) -> Any:
@@ -38,35 +42,6 @@ def nan_unless_finite(source: Any) -> Any:
     """
     with np.errstate(invalid="ignore"):
         return 0 * source
-
-
-@dataclass(frozen=True, eq=False)
-class PooledSums:
-    """A statistic: the chosen rows' sums over their counts, or the exponential of that."""
-
-    sums: Sums
-    counts: Sums
-    exponential: bool = False
-
-    def __call__(self, rows: NDArray[np.intp]) -> Any:
-        with np.errstate(all="ignore"):
-            mean = self.sums[rows].sum(-1) / self.counts[rows].sum(-1)
-            return np.exp(mean) if self.exponential else mean
-
-
-OPERATIONS = {"ratio": operator.truediv, "difference": operator.sub}
-
-
-@dataclass(frozen=True, eq=False)
-class PairedSums:
-    """A statistic: the ratio or the difference of two others, on the same rows."""
-
-    operation: Literal["ratio", "difference"]
-    left: Statistic
-    right: Statistic
-
-    def __call__(self, rows: NDArray[np.intp]) -> Any:
-        return OPERATIONS[self.operation](self.left(rows), self.right(rows))
 
 
 class Figure(float):
@@ -83,20 +58,14 @@ class Figure(float):
     covered: str = ""  # What a check looked at, such as "all 24 rows".
     worst: str = ""  # Where it found its largest gap.
     cannot_fail: str = ""  # Why it holds by construction, if it does.
-    rows: int
-    statistic: Statistic | None
+    rows: int = 0
+    by_row: ByRow | None = None
 
     def __new__(
-        cls,
-        value: float,
-        unit: Unit = "number",
-        span: tuple[float, float] | None = None,
-        rows: int = 0,
-        statistic: Statistic | None = None,
+        cls, value: float, unit: Unit = "number", span: tuple[float, float] | None = None
     ) -> Self:
         figure = super().__new__(cls, value)
-        figure.unit, figure.rows, figure.statistic = unit, rows, statistic
-        figure.span = span or (float(value), float(value))
+        figure.unit, figure.span = unit, span or (float(value), float(value))
         return figure
 
     @classmethod
@@ -107,8 +76,18 @@ class Figure(float):
 
         100 tokens at loss 1 and 10 at loss 3 have a mean loss of 130 / 110, not 2.
         """
-        statistic = PooledSums(sums.astype(float), counts.astype(float), unit == "perplexity")
-        return cls(statistic(np.arange(len(sums))), unit, span, len(sums), statistic)
+        sums, counts, exponential = sums.astype(float), counts.astype(float), unit == "perplexity"
+        with np.errstate(all="ignore"):
+            mean = sums.sum() / counts.sum()
+            figure = cls(np.exp(mean) if exponential else mean, unit, span)
+        if figure.is_finite:
+            figure.rows = len(sums)
+            figure.by_row = Pooled(sums=_kept(sums), counts=_kept(counts), exponential=exponential)
+        return figure
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, (self, *self.span)))
 
     def __truediv__(self, other: float) -> "Figure":
         # Otherwise a finite figure over an infinite one would come out as a finite zero.
@@ -121,11 +100,11 @@ class Figure(float):
     def _paired(
         self, other: float, operation: Literal["ratio", "difference"], unit: Unit
     ) -> "Figure":
-        value = OPERATIONS[operation](float(self), float(other))
-        left, right = self.statistic, getattr(other, "statistic", None)
-        if left is None or right is None or getattr(other, "rows", 0) != self.rows:
-            return Figure(value, unit)
-        return Figure(value, unit, None, self.rows, PairedSums(operation, left, right))
+        figure = Figure(OPERATIONS[operation](float(self), float(other)), unit)
+        if self.by_row and isinstance(other, Figure) and other.by_row and other.rows == self.rows:
+            figure.rows = self.rows
+            figure.by_row = Combined(operation=operation, left=self.by_row, right=other.by_row)
+        return figure
 
     def distance(self, low: float, high: float) -> float:
         """Returns how far the figure's span lies from a range, or NaN if it is not finite."""
@@ -138,25 +117,17 @@ class Figure(float):
         distance = min(max(low - value, value - high, 0.0) for value in options)
         return distance + nan_unless_finite(self)
 
-    def interval(self) -> tuple[float, float] | None:
-        """Returns a 95 % percentile bootstrap over rows, or None where there are too few.
-
-        The percentiles are widened by Student's t, as plain ones cover too little on a dozen rows.
-        """
-        if self.statistic is None or self.rows < MIN_ROWS:
+    def interval(self, min_rows: int = MIN_ROWS) -> tuple[float, float] | None:
+        """Returns the 95 % interval over rows, or None where there are too few."""
+        if self.by_row is None or self.rows < min_rows:
             return None
-        from scipy import stats
+        if isinstance(self.by_row, Combined) and self.by_row.operation == "difference":
+            return intervals.interval(self.by_row, by_ratio=False)  # It may have either sign.
+        ends = intervals.interval(self.by_row, self.unit in BY_RATIO)
+        least, most = POSSIBLE.get(self.unit, (-math.inf, math.inf))
+        return ends and (max(ends[0], least), min(ends[1], most))
 
-        statistic, rows = self.statistic, self.rows
-        spread = np.sqrt(rows / (rows - 1)) * stats.t.ppf((1 + CONFIDENCE) / 2, rows - 1)
-        resampled = stats.bootstrap(
-            (np.arange(rows),),
-            lambda chosen, axis: statistic(chosen.astype(np.intp)),
-            n_resamples=RESAMPLES,
-            batch=max(1, 1_000_000 // rows),
-            confidence_level=2 * stats.norm.cdf(spread) - 1,
-            method="percentile",
-            rng=np.random.default_rng(BOOTSTRAP_SEED),
-        )
-        low, high = map(float, resampled.confidence_interval)
-        return (low, high) if np.isfinite([low, high]).all() else None
+
+def _kept(column: Sums) -> list[float]:
+    starts = np.arange(0, len(column), math.ceil(len(column) / MAX_STORED_ROWS))
+    return [float(f"{value:.10g}") for value in np.add.reduceat(column, starts)]

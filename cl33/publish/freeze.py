@@ -1,6 +1,6 @@
 """Writes a bundle's manifest, and its own figures as regression values.
 
-The figures come from the claims' tests, through the same `check` that will compare them.
+The figures come from the claims' tests, through the same assertions that will compare them.
 """
 
 import math
@@ -10,11 +10,11 @@ from typing import Any
 
 import tomlkit
 
-from cl33.audit.cases import Case, make_cases
-from cl33.audit.embedded import require_claims, run_cases
+from cl33.audit.cases import Case
+from cl33.audit.embedded import require_claims, run_entries
 from cl33.bundle.contents import find_weights
 from cl33.bundle.files import parse_toml, read_text, write_text
-from cl33.bundle.ledger import Entry, Ledger, read_ledger
+from cl33.bundle.ledger import Ledger, read_ledger
 from cl33.bundle.manifest import LEDGER, files_to_list, write_manifest
 from cl33.bundle.release import folder_name
 from cl33.bundle.settings import Settings
@@ -50,7 +50,7 @@ def freeze(
     ledger = parse_toml(tomlkit.dumps(document), Ledger, path)
     bundle = Bundle(folder_name(folder), tree, ledger, path, settings, pins_required=False)
     changes = _pin_hub_models(bundle, document)
-    keys = [key for key, entry in ledger.rows.items() if _is_regression_value(entry)]
+    keys = [key for key, entry in ledger.rows.items() if entry.is_frozen_figure]
     figures = _measure(bundle, {key for key in keys if key in document["rows"]}, device, claims)
 
     for key in keys:
@@ -98,11 +98,6 @@ def _pin_hub_models(bundle: Bundle, document: Any) -> list[str]:
     return changes
 
 
-def _is_regression_value(entry: Entry) -> bool:
-    is_threshold = entry.printed is None and entry.bounds is not None
-    return entry.basis == "frozen" and not is_threshold
-
-
 def _measure(
     bundle: Bundle, keys: set[str], device: str, claims: Sequence[Path]
 ) -> dict[str, str | AuditError]:
@@ -111,13 +106,12 @@ def _measure(
         from cl33.measure.devices import available_device
 
         available_device(device)
-    cases = [case for case in make_cases(bundle, [device]) if case.key in keys]
     no_test = "no test has the claim {}; name the folder with its test after the bundle's"
     figures: dict[str, str | AuditError] = {
-        case.key: Unsupported(no_test.format(case.entry.claim)) for case in cases
+        key: Unsupported(no_test.format(bundle.ledger.rows[key].claim)) for key in keys
     }
     try:
-        outcomes = run_cases(bundle, cases, claims)
+        outcomes = run_entries(bundle, keys, device, claims)
     finally:
         bundle.unload_all_but()  # Windows cannot replace a file that is still memory-mapped.
     for case, outcome in outcomes:
@@ -125,10 +119,6 @@ def _measure(
             figures[case.key] = Unsupported("its test is parametrised, so it has several figures")
         elif isinstance(outcome, Unsupported | UnmetAssumption):
             figures[case.key] = outcome
-        elif (
-            isinstance(outcome, Row) and outcome.verdict == "error" and outcome.measured is not None
-        ):
-            figures[case.key] = UnmetAssumption(outcome.detail)
         elif isinstance(outcome, Row):
             figures[case.key] = _printed(bundle, case, outcome)
         elif isinstance(outcome, AuditError):

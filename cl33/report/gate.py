@@ -1,17 +1,18 @@
 """The gate: compares a run with a baseline, which is the report of an earlier run."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cl33.bundle.damage import WEIGHT_SUFFIXES
-from cl33.catalogue import MEASURING
+from cl33.bundle.release import REFERENCE
+from cl33.catalogue import MEASURING, STUDIES
 from cl33.errors import AuditError
 from cl33.report.drift import ABSOLUTE_DRIFT
+from cl33.report.files import read_report
 from cl33.report.notation import figure_text
-from cl33.report.schema import Report, Row, SliceFacts, read_report
+from cl33.report.schema import Report, Row, SliceFacts
 
 SLICE_FILES = (".npy", ".npz")
 # A figure that was the paper's, or our threshold, must not quietly become the bundle's own.
@@ -20,7 +21,7 @@ BASIS_STRENGTH = {"frozen": 0, "ours": 1, "arithmetic": 2, "paper": 2}
 
 @dataclass
 class Comparison:
-    regressions: list[str] = field(default_factory=list)  # One line for each result.
+    regressions: dict[str, str] = field(default_factory=dict)  # By the result's id.
     changes: list[str] = field(default_factory=list)  # These are shown, and fail nothing.
     not_compared: list[str] = field(default_factory=list)
     compared: int = 0  # The measured figures that both runs have.
@@ -40,32 +41,29 @@ def read_baseline(path: Path, ledger_name: str) -> Report:
     return baseline
 
 
-def compare(
-    old: Report, new: Report, ledger_keys: set[str], core_keys: set[str] | None = None
-) -> Comparison:
-    """`ledger_keys` tells a result that this run left out from one that no longer exists.
-
-    `core_keys` are the entries that `-m core` now selects.
-    """
+def compare(old: Report, new: Report, core: Mapping[str, bool]) -> Comparison:
+    """`core` has each key of the ledger as it is now, and says whether `-m core` selects it."""
     result = Comparison()
     rows = {row.id: row for row in new.rows}
     for before in old.rows:
-        key = before.id.removesuffix(f"-{before.device}")
-        key = key if key in ledger_keys else re.sub(r"\[.*\]$", "", key)  # Drop any parameters.
         if after := rows.pop(before.id, None):
             both_measured = before.measured is not None and after.measured is not None
             result.compared += both_measured and before.kind in MEASURING
             if found := regression(before, after, old.slices, new.slices):
-                result.regressions.append(f"{before.id}: {found}")
+                result.regressions[before.id] = found
             elif before.verdict != after.verdict:
                 result.changes.append(f"{before.id}: {before.verdict} → {after.verdict}")
             elif before.expected != after.expected:
                 result.changes.append(f"{before.id}: expected {before.expected} → {after.expected}")
-        elif key not in ledger_keys:
-            found_in = result.changes if before.verdict == "unmeasured" else result.regressions
-            found_in.append(f"{before.id}: {before.verdict} → missing from the ledger")
-        elif core_keys is not None and key not in core_keys and _was_core(before, old):
-            result.regressions.append(f"{before.id}: no longer part of the core audit")
+        elif before.key not in core:
+            # The paper's figures say nothing about our own model, so its ledger may lose them.
+            is_misplaced = before.basis == "paper" and old.bundle.name == REFERENCE
+            if before.verdict == "unmeasured" or is_misplaced:
+                result.changes.append(f"{before.id}: no longer in the ledger")
+            else:
+                result.regressions[before.id] = f"{before.verdict} → missing from the ledger"
+        elif before.core and not core[before.key]:
+            result.regressions[before.id] = "no longer part of the core audit"
         else:
             result.not_compared.append(before.id)
     result.changes += [f"{name}: new row" for name in rows]
@@ -78,8 +76,8 @@ def compare(
     if weights := changed_files(old, new.bundle.files, WEIGHT_SUFFIXES):
         line = f"the weights differ from the baseline's ({', '.join(weights)})"
         if result.regressions and is_another_model(old, new.bundle.files):
-            cure = "if that is intended, write a new baseline"
-            return Comparison([f"{line}, and so do the slices; {cure}"], compared=result.compared)
+            line += ", and so do the slices; if that is intended, write a new baseline"
+            return Comparison({"another model": line}, compared=result.compared)
         result.changes.insert(0, line)
     return result
 
@@ -130,9 +128,8 @@ def _other_subject(
 
 
 def _worse_verdict(old: Row, new: Row) -> list[str]:
-    # Release 0.2 counted a check that cannot fail as a pass. Its range is still compared.
-    recounted = new.cannot_fail and not old.statement
-    lost_pass = old.verdict == "pass" and new.verdict != "pass" and not recounted
+    # A check that cannot fail is no pass. If a wider range made it so, `_looser_entry` objects.
+    lost_pass = old.verdict == "pass" and new.verdict != "pass" and not new.cannot_fail
     if lost_pass or (old.measured is not None and new.measured is None):
         return [f"{old.verdict} → {new.verdict}"]
     if new.on_miss and new.on_miss != old.on_miss:
@@ -155,7 +152,10 @@ def _moved(old: Row, new: Row, before: float, after: float) -> list[str]:
 
 def _looser_entry(old: Row, new: Row) -> list[str]:
     found = []
-    if _is_looser(old.low, new.low, -1) or _is_looser(old.high, new.high, 1):
+    is_wider = _is_looser(old.low, new.low, -1) or _is_looser(old.high, new.high, 1)
+    # A frozen study's range is its drift tolerance, which `_moved` has compared.
+    is_drift = new.kind in STUDIES and new.is_frozen_figure and old.expected == new.expected
+    if is_wider and not is_drift:
         ranges = " → ".join(row.expected or "none" for row in (old, new))
         found.append(f"expected range widened or moved: {ranges}")
     elif new.overruled and new.overruled not in (old.overruled, old.expected):
@@ -164,7 +164,7 @@ def _looser_entry(old: Row, new: Row) -> list[str]:
         found.append(f"fail_below lowered: {old.fail_below} → {new.fail_below}")
     if _is_looser(old.caution_above, new.caution_above, 1):
         found.append(f"caution_above raised: {old.caution_above} → {new.caution_above}")
-    if BASIS_STRENGTH.get(new.basis, 0) < BASIS_STRENGTH.get(old.basis, 0):
+    if old.expected and BASIS_STRENGTH.get(new.basis, 0) < BASIS_STRENGTH.get(old.basis, 0):
         found.append(f"basis {old.basis} → {new.basis}")
     if old.kind == "arithmetic" and _is_looser(_spread(old), _spread(new), 1):
         found.append("its terms are given with fewer digits")
@@ -179,11 +179,6 @@ def _is_looser(old: float | None, new: float | None, outwards: int) -> bool:
     if old is None or new is None:
         return old is not None
     return (new - old) * outwards > 0 and not math.isclose(old, new, rel_tol=1e-9)
-
-
-def _was_core(row: Row, report: Report) -> bool:
-    """Release 0.2 did not mark core results, but its command says when a run held no others."""
-    return row.core or (report.command.endswith(" -m core") and row.kind in MEASURING)
 
 
 def _differences(before: Mapping[str, str], after: Mapping[str, str], width: int) -> list[str]:

@@ -4,8 +4,9 @@ import re
 
 
 def visible(text: str) -> str:
-    """Spells out control characters, so that no file or source name can drive a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """Escapes what could drive a terminal or a CI runner: control characters, and a leading ::."""
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return re.sub(r"^( *):(?=:)", r"\1\\x3a", text)
 
 
 def figure_text(value: float, unit: str, like: str = "") -> str:

@@ -1,57 +1,46 @@
 """The JSON report: a receipt of one run. Every table and page is rendered from it alone."""
 
-import json
-import re
-from collections import Counter
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from cl33.bundle.files import read_text, validate, write_text
-from cl33.catalogue import Kind
-from cl33.errors import AuditError
+from cl33.catalogue import ABLATION, CLAIM_1, CLAIM_2, GRID, Kind
+from cl33.measure.intervals import ByRow, Finite
 from cl33.report.training_results import TrainingControls
 
-FORMAT = 1
-MAX_REPORT_BYTES = 16 << 20
+# What each part of the paper says, in the order in which reports list the parts.
+STATEMENTS = {
+    CLAIM_1: "The operators are the model's only path to its output",
+    CLAIM_2: "A probe reads the text back from the operators",
+    GRID: "Cutting the scan or the attention costs what is stated",
+    "§5": "The scan is a tape that can be run backwards",
+    "§7": "The operators give away more than the prefix predicts",
+    "§9": "Context reaches the output through the operators of earlier positions",
+    "Table 1b": "Bits per byte are on a par with a plain transformer's",
+    ABLATION: "Cutting each part costs what is stated",
+}
 
 Verdict = Literal[
     "pass", "fail", "error", "inconclusive", "not-replicated", "reported", "unmeasured"
 ]
-ClaimVerdict = Literal[
-    "holds", "partly holds", "does not hold", "not settled", "reported", "unmeasured"
-]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-
-
-class Pooled(BaseModel):
-    """The sum of `sums` over the sum of `counts`, or its exponential. Each has an entry a row."""
-
-    sums: list[Finite]
-    counts: list[Finite]
-    exponential: bool = False
-
-
-class Combined(BaseModel):
-    """The ratio or the difference of two figures of the same rows."""
-
-    operation: Literal["ratio", "difference"]
-    left: "Pooled | Combined"
-    right: "Pooled | Combined"
-
-
-ByRow = Pooled | Combined
+ClaimVerdict = Literal["holds", "does not hold", "not settled", "reported", "unmeasured"]
 
 
 class Row(BaseModel):
     """One result: a ledger entry, measured on one device."""
 
-    id: str = Field(description="The ledger entry's key, then the device.")
+    id: str = Field(description="The ledger entry's key, any parameters, and the device.")
+    key: str = Field(default="", description="The ledger entry's key.")
+    variant: str = Field(default="", description="The parameters of a parametrised test.")
     claim: str
+    label: str = Field(default="", description="A few words that name the figure.")
     verdict: Verdict
+    meets_claim: bool | None = Field(
+        default=None, description="Null if the result is no evidence for or against its claim."
+    )
     measured: Finite | None = None
-    expected: str = Field("", description="As the ledger states it; empty if only reported.")
+    expected: str = Field(default="", description="What the test was held to, if anything.")
+    claimed: str = Field(default="", description="The threshold in the test's body, if it has one.")
     low: Finite | None = Field(
         default=None, description="The accepted range, with every allowance."
     )
@@ -76,6 +65,7 @@ class Row(BaseModel):
     of: str | None = None
     basis: str = "ours"
     source: str = ""
+    reason: str = ""
     detail: str = Field("", description="The cause of any verdict but a pass.")
     caution: str = ""
     part: str = Field(default="", description='The part of the paper, such as "Claim 1".')
@@ -93,6 +83,19 @@ class Row(BaseModel):
         default=None, description="The sums behind the figure, by which `cl33 compare` pairs it."
     )
 
+    @property
+    def is_threshold(self) -> bool:
+        return (self.low is None) != (self.high is None)
+
+    @property
+    def is_frozen_figure(self) -> bool:
+        """Whether it holds a model against its own earlier figure, which proves no claim."""
+        return self.basis == "frozen" and not (self.is_threshold or self.claimed)
+
+    @property
+    def bears_on_claim(self) -> bool:
+        return self.meets_claim is not None or bool(self.expected and not self.is_frozen_figure)
+
 
 class BundleFacts(BaseModel):
     """Which files were audited, and by which ledger."""
@@ -102,6 +105,9 @@ class BundleFacts(BaseModel):
         default="unnamed", description="Reports of one ledger name can be compared."
     )
     ledger_sha256: str = ""
+    is_published_ledger: bool = Field(
+        default=False, description="The ledger is the one that we ship, with the paper's figures."
+    )
     is_published_release: bool = Field(
         default=False, description="Every file hashed matches our pins."
     )
@@ -138,6 +144,7 @@ class Passage(BaseModel):
     ids: list[int]
     predictions: list[int]
     spellings: dict[int, str] = {}
+    is_gpt2: bool = Field(default=False, description="The ids are GPT-2's, so it can spell them.")
 
 
 class CoverageEntry(BaseModel):
@@ -163,7 +170,8 @@ class ClaimSummary(BaseModel):
 
     claim: str = Field(description='"Claim 1", "Claim 2", "§3.2" and so on.')
     statement: str
-    verdict: ClaimVerdict
+    verdict: ClaimVerdict = Field(description="The first three are PASS, FAIL and NOT SETTLED.")
+    known: bool = Field(default=False, description="It fails, but only as its ledger allows.")
     rows: list[str] = Field(description="The ids of the results behind the verdict.")
     caveats: list[str] = Field(
         default=[], description="Why it is not settled, or what limits the verdict."
@@ -174,8 +182,9 @@ class Report(BaseModel):
     """The receipt of one run."""
 
     format: Literal[1] = 1
-    summary: list[ClaimSummary] = Field(
-        default=[], description="Derived from the rest whenever the report is written or rendered."
+    summary: list[ClaimSummary] = Field(default=[], description="Derived from the rest.")
+    needs: dict[str, dict[str, str]] = Field(
+        default={}, description="For each part, the essential tests and their labels."
     )
     bundle: BundleFacts
     preview: bool = Field(default=False, description="Its figures are of a sample, by `--quick`.")
@@ -195,6 +204,7 @@ class Report(BaseModel):
     left_out: list[str] = Field(
         default=[], description="Results not selected, or skipped for lack of a GPU."
     )
+    is_selection: bool = Field(default=False, description="Tests were left out, as by `-k`.")
     omitted: list[Omitted] = []
     bindings: dict[str, list[str]] = {}
     training: dict[str, Training] = Field(default={}, description="By the ledger's checkpoint.")
@@ -210,26 +220,3 @@ class Report(BaseModel):
     @property
     def ok(self) -> bool:
         return not self.problems and all(row.verdict not in ("fail", "error") for row in self.rows)
-
-    def counts(self, kind: Kind) -> Counter[Verdict]:
-        return Counter(row.verdict for row in self.rows if row.kind == kind)
-
-
-def write_report(report: Report, path: Path) -> None:
-    text = json.dumps(report.model_dump(mode="json"), indent=1, ensure_ascii=False, allow_nan=False)
-    # A list of sums takes one line, and not one for each row.
-    text = re.sub(r'"(sums|counts)": \[\n[^\]]*', lambda found: "".join(found[0].split()), text)
-    write_text(path, text + "\n")
-
-
-def read_report(path: Path) -> Report:
-    try:
-        data = json.loads(read_text(path, MAX_REPORT_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise AuditError(f"{path}: not a whole JSON report; cut off, perhaps ({error})") from error
-    found = data.get("format") if isinstance(data, dict) else None
-    if type(found) is not int:
-        raise AuditError(f"{path}: not a cl33 report: it has no format number")
-    if found != FORMAT:
-        raise AuditError(f"{path}: format {found}: this cl33 reads format {FORMAT}; upgrade it")
-    return validate(Report, data, path)

@@ -10,7 +10,9 @@ from cl33.runtime.passes import Passes
 from tests.support import audit, ledger_of
 
 
-def test_claim_1_is_announced_before_any_other_cut_is_scored_and_ctrl_c_keeps_it(tiny, monkeypatch):
+def test_claim_1_is_announced_before_any_other_cut_is_scored_and_ctrl_c_keeps_it(
+    sound, monkeypatch
+):
     nats = Scorer.nats
 
     def interrupted(scorer, rows, cuts):
@@ -19,10 +21,10 @@ def test_claim_1_is_announced_before_any_other_cut_is_scored_and_ctrl_c_keeps_it
         return nats(scorer, rows, cuts)
 
     monkeypatch.setattr(Scorer, "nats", interrupted)
-    result = audit(tiny, "--device=cpu")
-    assert 0 < result.out.index("Claim 1 so far: holds") < result.out.index("Claim 2 so far: holds")
+    result = audit(sound, "--device=cpu")
+    assert 0 < result.out.index("Claim 1 so far: PASS") < result.out.index("Claim 2 so far: PASS")
     assert result.code == 2 and result.having("pass") >= {"floor", "swap", "causal", "readable"}
-    assert result.rows["eta_off"]["verdict"] == "error" and "NO VERDICT" in result.out
+    assert result.rows["eta_off"]["verdict"] == "error" and "could not measure" in result.out
 
 
 def test_a_long_pass_shows_its_running_figure(tiny, monkeypatch):
@@ -50,7 +52,7 @@ def test_a_preview_judges_nothing_and_the_whole_run_reuses_its_rows(mine, tmp_pa
     }
     assert all(row["interval"] for row in quick.rows.values())
     assert {one["verdict"] for one in quick.report["summary"]} == {"not settled"}
-    assert "PREVIEW" in quick.out and "95 %" in quick.out and "paper: 270×" in quick.out
+    assert "PREVIEW" in quick.out and "95 %" in quick.out and "stated 270×" in quick.out
     assert [one["rows"] for one in quick.report["slices"].values()] == [4, 6]
     resumed, whole = audit(mine, "-m", "core", *options), audit(mine, "-m", "core", "--device=cpu")
     assert sorted(map(len, resumed.report["resumed"].values())) == [4, 4, 6]

@@ -1,52 +1,96 @@
+import json
 import os
+import re
+import shlex
+import shutil
 import xml.etree.ElementTree as xml
 
 import pytest
 import torch
 
 from cl33.runtime.subject import Subject
-from tests.support import ROOT, audit, flip_a_bit, ledger_of, own_claim, rewrite, run_pytest
+from tests.support import ROOT, audit, cl33, flip_a_bit, ledger_of, own_claim, rewrite, run_pytest
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 
-def test_a_whole_run_fits_a_screen_and_counts_kinds_apart(tiny):
-    result = audit(tiny, "--strict")
+def tally(result):
+    """Returns the counts on pytest's last line."""
+    return {word: int(n) for n, word in re.findall(r"(\d+) (\w+)", result.out.splitlines()[-1])}
+
+
+def test_a_whole_run_has_a_short_summary_and_no_study(sound):
+    result = audit(sound)
     assert result.code == 0 and result.report["format"] == 1
-    assert "--strict" in result.report["command"]
-    assert result.report["bundle"]["name"] == "tiny" and result.rows["floor"]["id"] == "floor-cpu"
-    lines = result.out.splitlines()
-    assert len(lines) <= 40 and max(map(len, lines[:-1])) <= 100, result.out
-    assert "--bundle published" in result.out and "needs at least 3×" in result.out
-    assert not any(result.rows[key]["kind"] == "control" for key in result.having("pass"))
-    measurements = [row for row in result.rows.values() if row["kind"] == "measurement"]
-    frozen = sum(row["basis"] == "frozen" for row in measurements)
-    thresholds = sum(row["basis"] == "ours" and row["verdict"] == "pass" for row in measurements)
-    assert f" {thresholds} passed" in lines[-1] and f" {frozen} unchanged" in lines[-1]
-    assert [one["verdict"] for one in result.report["summary"][:2]] == ["holds", "holds"]
+    assert result.report["bundle"]["name"] == "sound" and result.rows["floor"]["id"] == "floor-cpu"
+    lines = result.out.partition("= claims =")[2].splitlines()[1:-1]
+    assert len(lines) <= 25 and max(map(len, lines)) <= 100, result.out
+    assert lines[0].startswith("Weights: the folder sound") and "--studies" in lines[-1]
+    assert not {"control", "experiment"} & {row["kind"] for row in result.rows.values()}
+    assert tally(result)["passed"] == len(result.having("pass"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_terminal_junit_and_the_exit_code_agree(mine, tmp_path, strict):
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["floor"].update(at_least=1e6, on_miss="not-replicated", reason="small")
+        ledger["rows"]["eta_off"]["of"] = "no_such_cut"
+        ledger["rows"]["native"]["printed"] = "1.5"
+    options = ["-k", "floor or swap or native or eta_off or unigram", *["--strict"] * strict]
+    result = audit(mine, "--device=cpu", f"--junitxml={tmp_path / 'j.xml'}", *options)
+    counts, suite = tally(result), xml.parse(tmp_path / "j.xml").find("testsuite")
+    counts.pop("deselected")
+    # Under --strict the declared miss fails, and so do both claims.
+    rest = {"failed": 4} if strict else {"failed": 1, "xfailed": 1}
+    assert counts == {"passed": 1, "error": 1, "skipped": 1} | rest and result.code == 1
+    found = [int(suite.get(name)) for name in ("tests", "failures", "errors", "skipped")]
+    assert found == [sum(counts.values()), counts["failed"], 1, 2 - strict]
+
+
+def test_a_failure_reads_as_pytests_own(mine):
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["native"].update(printed="68.6", basis="paper", source="Table 2")
+    out = " ".join(audit(mine, "--device=cpu", "-k", "native").out.split())
+    assert "assert subject.score().perplexity == expected E AssertionError: expected 68.6" in out
+    for line in ("measured: ", "expected: 68.6", "allowance: 68.54314 to 68.65686"):
+        assert f"E {line}" in out
+    assert "from: rows.native of the ledger (Table 2)" in out
 
 
 @pytest.mark.parametrize(
     ("change", "selection", "cause"),
     [
-        ({"at_least": 1e6, "on_miss": "not-replicated", "reason": "r"}, "", "is not-replicated"),
-        ({"at_least": 1e6, "on_miss": "inconclusive", "reason": "r"}, "", "is inconclusive"),
-        ({"at_least": 0}, "", "Claim 1 is not settled"),
-        ({}, "not card-alpha", "Claim 2 is not settled"),
+        ({"at_least": 1e9, "on_miss": "inconclusive", "reason": "r"}, "", "Claim 1 is NOT SETTLED"),
+        ({}, "not card-alpha", "Claim 2 is NOT SETTLED"),
     ],
 )
-def test_strict_fails_on_what_is_not_met_or_not_settled(mine, change, selection, cause):
-    with ledger_of(mine) as ledger:
+def test_strict_fails_on_a_claim_that_is_not_settled(sound, tmp_path, change, selection, cause):
+    with ledger_of(folder := shutil.copytree(sound, tmp_path / "copy")) as ledger:
         ledger["rows"]["floor"].update(change)
-    result = audit(mine, "--strict", "--device=cpu", "-m", "core", "-k", selection)
+    result = audit(folder, "--strict", "--device=cpu", "-m", "core", "-k", selection)
     assert result.code == 1 and not result.having("fail", "error")
-    assert any(cause in problem for problem in result.report["problems"]) and cause in result.out
+    assert result.report["problems"] == [f"--strict: {cause}"] and cause in result.out
+
+
+def test_a_study_runs_when_it_is_asked_for_and_is_never_an_empty_pass(tiny, tmp_path):
+    def studies(*arguments):
+        out = audit(tiny, "--device=cpu", "--collect-only", "-q", *arguments).out
+        return set(re.findall(r"claims/studies/.*\[tiny-(.*)-cpu\]", out))
+
+    assert studies() == studies("-k", "not floor") == set()
+    assert studies("--studies") == studies("claims/studies") > {"unigram", "lens-stream-Bs"}
+    assert studies("claims/studies/test_tape.py") == studies("-k", "test_tape") != set()
+    first = audit(tiny, "--device=cpu", "-k", "unigram or floor")
+    assert tally(first)["passed"] == tally(first)["skipped"] == 1
+    (baseline := tmp_path / "baseline.json").write_text(json.dumps(first.report))
+    gated = audit(tiny, "--device=cpu", "--baseline", baseline)
+    assert [key for key, row in gated.rows.items() if row["kind"] == "control"] == ["unigram"]
 
 
 @needs_no_gpu
 def test_cuda_rows_get_one_line_and_asking_for_cuda_is_an_error(tiny):
     result = audit(tiny, "-k", "floor or swap")
-    assert result.out.count("CUDA rows were skipped") == 1 and set(result.rows) == {"floor", "swap"}
+    assert result.out.count("2 CUDA tests skipped") == 1 and set(result.rows) == {"floor", "swap"}
     audit(tiny, "--device", "cuda").assert_one_line("--device cuda", "no CUDA GPU")
     skipped = audit(tiny, "-k", "cuda")
     assert skipped.code != 0 and "nothing was measured" in skipped.out
@@ -84,7 +128,7 @@ def test_a_users_mistake_gets_one_line(mine, tmp_path):
     audit(tmp_path).assert_one_line("SHA256SUMS", "missing")
     audit(mine, "--ledger", tmp_path / "x.toml").assert_one_line("x.toml", "No such file")
     audit(mine, "--device", "tpu").assert_one_line("tpu")
-    audit(mine, "--claims-md", mine / "ledger.toml").assert_one_line("would overwrite")
+    audit(mine, "--claims-md", mine / "ledger.toml").assert_one_line("would be overwritten")
     rewrite(mine / "ledger.toml", "at_least = 3", "atleast = 3")
     audit(mine).assert_one_line("ledger.toml", "rows.floor.atleast")
 
@@ -105,7 +149,8 @@ def test_only_a_mark_softens_a_miss_and_the_figure_is_shown(mine, entry, verdict
     row = result.rows["floor"]
     assert (row["verdict"], result.code) == (verdict, int(verdict == "fail"))
     assert f"measured {row['measured']:.1f}" in row["detail"] and "below the range" in result.out
-    assert "Claim 1 is not settled" in result.out.splitlines()[-2]  # after pytest's own list
+    words = {"fail": "FAIL\n", "not-replicated": "FAIL (known)\n", "inconclusive": "NOT SETTLED\n"}
+    assert words[verdict] in result.out
 
 
 def test_a_floor_inside_its_interval_is_flagged_and_few_rows_are_admitted(mine):
@@ -121,7 +166,9 @@ def test_a_floor_inside_its_interval_is_flagged_and_few_rows_are_admitted(mine):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("pass", "never called"),
+        ("pass", "compared no figure"),
+        ("0 == expected", "`assert` it"),
+        ("numpy.testing.assert_equal(1, 2)", "AssertionError"),
         ("raise ValueError('bug')", "ValueError: bug"),
         ("raise Unsupported('no')", "no"),
         ("pytest.skip('lazy')", "lazy"),
@@ -174,7 +221,7 @@ def test_the_published_claims_are_collected_offline_with_their_figures():
         "0.829-cpu",
         "native-68.6-cuda",
         "270x",
-        "[published-chat-frozen-at_least_100x-cpu]",
+        "at_least_100x[published-chat-frozen-cpu]",
     ):
         assert part in done.stdout
 
@@ -182,8 +229,27 @@ def test_the_published_claims_are_collected_offline_with_their_figures():
 def test_the_cards_own_arithmetic_holds_and_needs_no_file(tiny):
     result = audit(tiny, "--ledger=published", "-k", "arithmetic")
     assert result.code == 0 and len(result.having("pass")) == len(result.rows) > 20
-    assert len(result.report["coverage"]) > 10 and "no claim was measured" in result.out
+    assert len(result.report["coverage"]) > 10 and "PASS" not in result.out
     assert "To settle it" not in result.out
+
+
+def test_no_output_replaces_an_input_or_a_file_of_the_bundle(mine, tmp_path):
+    path = own_claim(tmp_path, mine, "assert 1 == expected")
+    before = {file: file.read_bytes() for file in (path, *mine.iterdir())}
+    for option in ("--junitxml", "--claims-html", "--log-file"):
+        for file in (path, mine / "lm.pt", mine / "SHA256SUMS"):
+            audit(mine, path.parent, f"{option}={file}").assert_one_line("would be overwritten")
+    assert before == {file: file.read_bytes() for file in before}
+
+
+def test_the_reports_command_repeats_the_run(mine, tmp_path, monkeypatch):
+    own_claim(tmp_path, mine, "assert 1 == expected", at_most=2)
+    monkeypatch.chdir(tmp_path)
+    first = audit(mine, tmp_path / "own", "--device=cpu", "-k", "thing or unigram or swap")
+    words = shlex.split(first.report["command"])
+    assert str(tmp_path) not in first.report["command"] and words[:2] == ["cl33", "audit"]
+    assert cl33(*words[1:], "--claims-json=again.json").code == 0
+    assert json.loads((tmp_path / "again.json").read_bytes())["rows"] == first.report["rows"]
 
 
 def test_the_plugin_is_inert_in_another_project(tmp_path):

@@ -54,7 +54,7 @@ def unbindable(foreign):
 
 
 def test_the_core_audit_gives_the_authors_figures_when_binding_fails(unbindable):
-    selected = "test_ops_off_multiplies or author-ratio"
+    selected = "test_ops_off_raises or author-ratio"
     result = audit(unbindable, "--trust-code", "--ledger=published", "-m", "core", "-k", selected)
     floor, author = result.rows["chat-frozen"], result.rows["author-ratio"]
     assert floor["verdict"] == "error" and "docs/adapters.md" in floor["detail"]

@@ -5,18 +5,22 @@ import math
 import numpy as np
 import pytest
 
+from cl33.audit.assertions import Expected
 from cl33.audit.cases import Case
-from cl33.audit.verdicts import Expected, NotAPass, judge, unjudged
+from cl33.audit.results import result_of
 from cl33.bundle.ledger import Entry
 from cl33.bundle.printed import read_printed
+from cl33.catalogue import claim_or_default
 from cl33.errors import AuditError, IntegrityError, ManifestMismatch, UnmetAssumption, Unsupported
 from cl33.measure.figure import Figure
+from cl33.ranges import Range
+from tests.report.stored import judged as judge
 
 EXCUSED = {"on_miss": "not-replicated", "reason": "small"}
 
 
 def case(claim="mine.thing", **entry):
-    return Case("b", "key", Entry(claim=claim, **entry), "cpu")
+    return Case("b", "key", Entry(claim=claim, **entry), claim_or_default(claim))
 
 
 @pytest.mark.parametrize(
@@ -54,10 +58,8 @@ def test_a_verdict(entry, figure, verdict):
 def test_a_result_carries_what_the_gate_and_the_reports_need():
     figure = Figure.pooled(np.arange(10.0), np.full(10, 10.0), "rate", (0.44, 0.46))
     figure.covered, figure.worst, figure.curve = "10 rows", "in row 3", [(1, 0.12345)]
-    row = judge(case("transcript.floor", at_least=0.5, **EXCUSED), figure, "a note")
-    assert row.detail == (
-        "expected ≥ 0.5, measured 0.4500: 0.05 below the range; a note; in row 3 (small)"
-    )
+    row = judge(case("transcript.floor", at_least=0.5, **EXCUSED), figure)
+    assert row.detail == ("expected ≥ 0.5, measured 0.4500: 0.05 below the range; in row 3 (small)")
     assert (row.measured, row.low, row.high, row.unit) == (0.45, 0.5, None, "rate")
     assert (row.ties, row.drift, row.curve) == ((0.44, 0.46), 5e-4, [(1, 0.123)])
     assert (row.covered, row.part, row.cannot_fail) == ("10 rows", "Claim 2", False)
@@ -90,7 +92,8 @@ def test_cautions():
     ],
 )
 def test_a_ledger_cannot_loosen_our_limits(claim, of, unit, loose):
-    bad, good = (judge(case(claim, of=of, **loose), Figure(value, unit)) for value in (3, 0))
+    one, none = case(claim, of=of, **loose), Range.compared("==", 0) if of else None
+    bad, good = (judge(one, Figure(value, unit), none) for value in (3, 0))
     assert (bad.verdict, good.verdict) == ("fail", "pass")
     assert all("cannot loosen" in row.caution and row.overruled for row in (bad, good))
 
@@ -145,26 +148,30 @@ def test_a_check_that_holds_by_construction_is_no_pass_but_can_still_miss():
     ],
 )
 def test_a_test_that_raised(claim, error, verdict):
-    row = unjudged(case(claim, at_most=0), error("why"))
+    row = judge(case(claim, at_most=0), error("why"))
     assert (row.verdict, row.detail) == (verdict, "why")
 
 
 def test_check_takes_one_figure_and_ends_the_test_on_a_miss():
     expected = Expected(case(at_most=2, of="b"))
     expected.check(2, caution="mind this")
-    assert (expected.row.unit, expected.row.caution) == ("count", "mind this")
+    assert (result_of(expected).unit, result_of(expected).caution) == ("count", "mind this")
     assert expected.choose({"a": 1, "b": 2}) == 2
     with pytest.raises(AuditError, match="must be one of a"):
         expected.choose({"a": 1})
     with pytest.raises(AuditError, match="only one figure"):
         expected.check(1)
-    assert expected.row is None
-    with pytest.raises(NotAPass, match="a note"):
-        expected.check(2.5, "a note")
-    assert expected.row.unit == "number"
+    with pytest.raises(AssertionError, match="a note"):
+        Expected(case(at_most=2)).check(2.5, "a note")
     with pytest.raises(AuditError, match="needs an `of`"):
         Expected(case()).choose({})
-    Expected(case()).check(1.0)
+
+
+def test_a_frozen_study_has_its_drift_tolerance_as_its_allowance():
+    frozen = {"printed": "0.5000", "basis": "frozen"}
+    study, measurement = case("control.majority", **frozen), case("transcript.top1", **frozen)
+    assert [judge(study, Figure(x, "rate")).verdict for x in (0.5005, 0.5006)] == ["pass", "fail"]
+    assert judge(measurement, Figure(0.5001, "rate")).verdict == "fail"
 
 
 @pytest.mark.parametrize(
@@ -185,4 +192,5 @@ def test_a_scale_applies_to_both_ends_of_a_range(text, low, high):
 def test_a_tests_caution_does_not_hide_ours_and_the_sums_are_kept():
     expected = Expected(case(caution_above=1, reason="high"))
     expected.check(Figure.pooled(np.arange(9.0), np.ones(9), "number"), caution="odd")
-    assert expected.row.caution == "odd; high" and expected.row.by_row.sums == [*range(9)]
+    row = result_of(expected)
+    assert row.caution == "odd; high" and row.by_row.sums == [*range(9)]

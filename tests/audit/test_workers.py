@@ -65,7 +65,8 @@ def assert_same_audit(report, serial):
 
 def test_a_parallel_run_is_the_serial_one_and_makes_no_pass_twice(mine, tmp_path):
     (mine / "conftest.py").write_text("raise SystemExit('a bundle ran its code')")
-    selection, serial, parallel = ("-k", "not unlisted"), tmp_path / "1.json", tmp_path / "2.json"
+    selection = ("--studies", "-k", "not unlisted")
+    serial, parallel = tmp_path / "1.json", tmp_path / "2.json"
     serial.write_text(json.dumps(audit(mine, *selection).report))
     options = ("--baseline", serial, "--claims-json", parallel, "--resume", tmp_path / "sums")
     done, measured = watched(tmp_path, "--bundle", mine, *selection, "-n", 2, *options)
@@ -105,6 +106,15 @@ def test_two_socket_workers_give_the_serial_report(tiny, tmp_path):
     assert not (ROOT / "_pytest").exists()
     refused = run_pytest("claims/", "--dist=load", *servers)
     assert refused.returncode == 4 and "without claims/" in refused.stderr
+
+
+def test_no_process_imports_from_the_bundle_in_which_it_starts(mine):
+    for name in ("tokenize", "execnet", "pytest", "typer"):
+        (mine / f"{name}.py").write_text("open('ran', 'w')")
+    command = [sys.executable, "-m", "cl33", "audit", "--bundle=.", "-n1", "-k", "frozen-rows"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=mine, env=environment, capture_output=True, text=True)
+    assert "1 passed" in done.stdout and not (mine / "ran").exists()
 
 
 def test_a_dead_worker_gives_an_error_row(mine, tmp_path):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from cl33.api import AuditError
 from cl33.bundle.ledger import published_release, read_ledger
 from cl33.bundle.printed import read_printed
+from tests.support import audit
 
 
 def ledger(tmp_path, body, claim="transcript.top1", encoding="utf-8", newline="\n"):
@@ -38,7 +39,7 @@ def ledger(tmp_path, body, claim="transcript.top1", encoding="utf-8", newline="\
 )
 def test_a_figure_as_people_type_it(tmp_path, body, bounds):
     windows = ledger(tmp_path, body, encoding="utf-8-sig", newline="\r\n")
-    assert windows.rows["mine"].bounds == pytest.approx(bounds, rel=1e-12)
+    assert windows.rows["mine"].range[:2] == pytest.approx(bounds, rel=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -65,10 +66,9 @@ def test_a_mistake_names_its_entry(tmp_path, body, cause):
 
 
 @pytest.mark.parametrize("claim", ["integrity.slice", "bottleneck.no_bypass", "bottleneck.causal"])
-@pytest.mark.parametrize("body", ['at_most = 1\non_miss = "inconclusive"\nreason = "r"', ""])
-def test_some_claims_cannot_be_excused(tmp_path, claim, body):
-    with pytest.raises(AuditError, match=r"cannot carry|needs one of"):
-        ledger(tmp_path, body, claim)
+def test_some_claims_cannot_be_excused(tiny, tmp_path, claim):
+    ledger(tmp_path, 'at_most = 1\non_miss = "inconclusive"\nreason = "r"', claim)
+    audit(tiny, "--ledger", tmp_path / "ledger.toml").assert_one_line("rows.mine", "cannot carry")
 
 
 def test_a_newer_format_is_refused(tmp_path):

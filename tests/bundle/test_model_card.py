@@ -86,7 +86,9 @@ def test_a_card_that_contradicts_its_ledger_fails(mine):
     with ledger_of(mine) as ledger:
         ledger["rows"]["ratio"].update(printed="270×", basis="paper", source="README.md, Claim 1")
     result, row = audit_card(mine, None)
-    assert (result.code, row["verdict"]) == (0, "reported") and "was not read" in row["caution"]
+    assert (result.code, row["verdict"]) == (0, "reported") and "the manifest leaves out" in row[
+        "caution"
+    ]
     result, row = audit_card(mine, "The ratio is **999×**.")
     assert result.code == 1 and "README.md does not state 270× (rows.ratio)" in result.out
     result, row = audit_card(mine, "The ratio is **270×**.")

@@ -17,18 +17,16 @@ def test_the_published_claims_are_listed_offline_and_without_torch(tmp_path):
     assert done.returncode == 0, done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.decode().splitlines()]
     headings = [line[:7] for line in lines if line.startswith(("Claim", "§"))]
-    assert headings == ["Claim 1", "Claim 2", "§3.2 Th"] and "≥ 100×" in lines[4]
-    assert any("270× 269.5 to 270.5 the paper" in line for line in lines)
-    assert any(
-        "≈61 ±15% 51.85 to 70.15 the paper; a miss is inconclusive" in line for line in lines
-    )
+    assert headings == ["Claim 1", "Claim 2", "§3.2 Cu"] and "at least 100×" in lines[4]
+    assert any("paper 270× 269.5 to 270.5 a failure" in line for line in lines)
+    assert any("paper about 61 ±15% 51.85 to 70.15 inconclusive" in line for line in lines)
 
 
 def test_a_folders_own_ledger_is_listed_with_its_own_claims(mine):
     with ledger_of(mine) as ledger:
         ledger["rows"]["thing"] = {"claim": "mine.thing", "between": [1, 2]}
     short, full = (cl33("claims", "--bundle", mine, *more).out for more in ([], ["-v"]))
-    assert "≥ 3×" in short and "own frozen figure" in short and "mine.thing" in short
+    assert "ledger: at least 3×" in short and "frozen at" in short and "mine.thing" in short
     assert "lm.pt" in full and "lm.pt" not in short
     entries = {
         one["key"]: one for one in cl33("claims", "--bundle", mine, "--json").json["entries"]

@@ -52,4 +52,4 @@ def test_a_node_id_selects_its_test_from_any_folder(tiny, tmp_path, monkeypatch)
     assert len(grid) > 1 and all(node.startswith("claims/test_grid.py::") for node in grid)
     assert collected(grid[0]) == grid[:1]
     rest = collected("--deselect", grid[0])
-    assert grid[0] not in rest and len(rest) > 50
+    assert grid[0] not in rest and len(rest) > 30

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from cl33.api import open_bundle
 from cl33.audit.cases import make_cases
-from cl33.audit.verdicts import judge, unjudged
 from cl33.errors import AuditError
 from cl33.models.lm import Emitter, OperatorLM
+from tests.report.stored import judged
 from tests.support import rehash, rewrite
 
 # The verdicts of the swap test and of the causality test.
@@ -123,9 +123,9 @@ def test_the_right_claim_catches_a_drawn_fault_and_no_other_is_accused(planted, 
 
     def verdict(key, measure):
         try:
-            return judge(cases[key], measure()).verdict
+            return judged(cases[key], measure()).verdict
         except AuditError as error:
-            return unjudged(cases[key], error).verdict
+            return judged(cases[key], error).verdict
 
     subject.passes.results.clear()  # Every drawn fault is planted in this one subject.
     found = verdict("swap", subject.bypass), verdict("causal", subject.future_leak)

@@ -31,21 +31,21 @@ from tests.support import (
 CARDS = {f"card-{source}" for source in SOURCES}
 
 
-def refrozen(folder):
+def refrozen(folder, *options):
     freeze(folder, Settings(trust_code=True))
-    return rehashed(folder)
+    return rehashed(folder, *options)
 
 
-def rehashed(folder):
+def rehashed(folder, *options):
     rehash(folder)
-    result = audit(folder, "--trust-code", "--device=cpu", "-v")
+    result = audit(folder, "--trust-code", "--device=cpu", "-v", *options)
     assert (result.code != 0) == bool(result.having("fail", "error"))
     return result
 
 
 def test_the_sound_twins_are_not_accused(mine, foreign):
     for folder in (mine, foreign):
-        result = refrozen(folder)
+        result = refrozen(folder, "--studies")
         assert result.code == 0 and result.having("pass") >= {"floor", "swap", "causal", "readable"}
         assert not result.rows["zero_jump"]["caution"]
         assert result.rows["causal"]["covered"].startswith("all ")
@@ -126,7 +126,6 @@ def test_a_ledger_cannot_excuse_a_bypass(mine, monkeypatch):
         OperatorLM, "forward", lambda lm, ids, edit=None: honest(lm, ids, edit) + torch.eye(67)[ids]
     )
     with ledger_of(mine) as ledger:
-        del ledger["rows"]["swap"]["at_most"]
         ledger["rows"]["swap"]["at_least"] = 0
     result = audit(mine, "--device=cpu", "-k", "swap")
     swap = result.rows["swap"]
@@ -240,7 +239,7 @@ def test_our_model_dropping_the_edit(mine, monkeypatch):
 def test_a_model_rigged_against_exact_zeros_is_exposed_by_the_controls(foreign):
     rigged = " + (Bs == 0).all() * torch.linspace(0, 30, self.cfg.vocab_size)"
     rewrite(foreign / "model_v2.py", LOGITS, LOGITS + rigged)
-    result = refrozen(foreign)
+    result = refrozen(foreign, "--studies")
     ratio = result.rows["floor"]["measured"]
     assert result.code == 0 and ratio > 1000
     assert result.rows["cut-Bs_mean"]["measured"] < 10
@@ -307,7 +306,7 @@ def test_ops_off_logits_that_are_not_finite_do_not_clear_the_floor(mine, monkeyp
         return read(lm, record, cut) * (1 if record.Bs.any() else value)
 
     monkeypatch.setattr(OperatorLM, "read", exploding)
-    result = rehashed(mine)
+    result = rehashed(mine, "--studies")
     assert result.having("fail") == {"ops_off", "ratio", "floor"}
     assert result.having("error") == {"zero_jump", "cut-record_off"}
     assert result.rows["floor"]["measured"] is None

@@ -3,13 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from cl33.measure import figure, rounding
+from cl33.measure import rounding
 from cl33.measure.figure import Figure
 
 
 @pytest.mark.parametrize("rows", [8, 24])
-def test_intervals_cover_the_truth_95_times_in_100(rows, monkeypatch):
-    monkeypatch.setattr(figure, "RESAMPLES", 600)
+def test_intervals_cover_the_truth_95_times_in_100(rows):
     random, counts, trials = np.random.default_rng(0), np.full(rows, 100.0), 400
     covered = np.zeros(3)
     for _ in range(trials):

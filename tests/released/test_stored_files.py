@@ -1,35 +1,76 @@
 """What users stored with an earlier release opens whole."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
-from cl33.report.schema import read_report
+from cl33.report.files import read_report
+from cl33.train.recipe import read_recipe
+from tests.report.stored import edited, released, shown, verdicts
 from tests.support import audit, cl33
 
 HERE = Path(__file__).parent
+REPORTS = ["report-0.1.0.json", "report-0.2.0.json", "report-0.3.0.json"]
 
 
-@pytest.mark.parametrize("name", ["report-0.1.0.json", "report-0.2.0.json"])
-def test_a_report_keeps_every_field(name):
-    kept = read_report(HERE / name).model_dump(mode="json", exclude_unset=True)
-    assert kept == json.loads((HERE / name).read_text("utf-8"))
+def holds(new, old):
+    """Whether `new` has everything that `old` has."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
 
 
-def test_a_bundle_of_0_2_0_passes_its_ledger_and_its_baseline(released_bundle):
-    result = audit(released_bundle, "--device=cpu", f"--baseline={HERE / 'report-0.2.0.json'}")
+@pytest.mark.parametrize("name", REPORTS)
+def test_a_report_keeps_every_field_and_is_upgraded_once(name, tmp_path):
+    stored = json.loads((HERE / name).read_text("utf-8"))
+    assert holds(read_report(HERE / name).model_dump(mode="json"), stored | {"summary": []})
+    first = shown(stored, tmp_path, "--claims-html", tmp_path / "page.html")
+    again = shown(first.report, tmp_path)
+    assert (again.report, again.out) == (first.report, first.out)
+
+
+@pytest.mark.parametrize(("version", "name"), [("0.2.0", "tiny"), ("0.3.0", "memories")])
+def test_a_bundle_passes_its_ledger_and_its_baseline(tmp_path, version, name):
+    folder = shutil.copytree(HERE / f"bundle-{version}", tmp_path / name)
+    baseline = HERE / f"report-{version}.json"
+    result = audit(folder, "--device=cpu", f"--baseline={baseline}")
     assert result.code == 0 and not result.having("fail", "error"), result.out
-    assert {"native", "floor", "swap", "causal", "total-top1"} <= result.having("pass")
+    assert {"native", "swap", "causal", "total-top1"} <= result.having("pass")
+    stored = shown(json.loads(baseline.read_bytes()), tmp_path)
+    assert stored.rows.keys() <= result.rows.keys() and verdicts(stored) == verdicts(result)
+    assert name == "tiny" or result.rows["wedge_off"]["measured"] != 1
 
 
-def test_a_report_of_0_1_0_renders(tmp_path):
-    path = HERE / "report-0.1.0.json"
-    result = cl33("report", path, "--claims-html", tmp_path / "page.html")
-    assert result.code == 0 and "22.33×" in result.out and "controls: recorded" not in result.out
+def test_a_recipe_opens():
+    model = read_recipe(HERE / "recipe-0.3.0.toml").model
+    assert model.wedge_memory and model.tape_depth == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "first", "second"),
+    [
+        ({}, "does not hold", "holds"),
+        ({"floor": {"verdict": "pass", "measured": 200}}, "holds", "holds"),
+        ({"floor": {"verdict": "pass", "low": 3, "expected": "≥ 3×"}}, "does not hold", "holds"),
+        ({"readable": {"verdict": "error", "measured": None}}, "does not hold", "not settled"),
+        ({"card-code": {"verdict": "fail"}}, "does not hold", "does not hold"),
+    ],
+)
+def test_an_old_report_is_judged_by_todays_rule(tmp_path, changes, first, second):
+    found = verdicts(shown(edited(released(), **changes), tmp_path))
+    assert (found["Claim 1"], found["Claim 2"]) == (first, second)
+
+
+def test_an_old_report_shows_its_known_miss():
+    out = cl33("report", HERE / "report-0.1.0.json").out
+    assert "22.33×" in out and "FAIL (known)" in out and "Files: 10 of 10 intact" in out
 
 
 def test_a_ledger_of_0_1_0_is_audited_as_it_was():
-    result = audit("reference", "--ledger", HERE / "ledger-0.1.0.toml", "--collect-only", "-q")
-    stored = read_report(HERE / "report-0.1.0.json").rows
+    options = ("--ledger", HERE / "ledger-0.1.0.toml", "--studies", "--collect-only", "-q")
+    result, stored = audit("reference", *options), read_report(HERE / "report-0.1.0.json").rows
     assert result.code == 0 and result.out.count("-cpu]") == len(stored)

@@ -1,54 +1,69 @@
-"""Stored reports, edited into the runs that we cannot make here or that would take long."""
+"""Reports of runs that we cannot make here. The figures are made up, and the judging is real."""
 
 import json
-from functools import cache
+import math
 
+from cl33.api import Figure, open_bundle
+from cl33.audit.assertions import Expected
+from cl33.audit.plan import Plan
+from cl33.audit.results import result_of
+from cl33.audit.state import State
 from cl33.bundle.ledger import published_release
+from cl33.report.schema import BundleFacts, Report
 from tests.support import ROOT, cl33
 
 UNITS = {"native_ppl": "perplexity", "ops_off_ppl": "perplexity", "ratio": "ratio", "cut": "ratio"}
+UNITS |= {"no_bypass": "logits", "causal": "logits", "record_only": "logits"}
 
 
 def released():
-    """Our first reference model, which misses the floor of 100×, as release 0.1.0 reported it."""
+    """Our first reference model, which misses 100×, as release 0.1.0 reported it."""
     return json.loads((ROOT / "tests" / "released" / "report-0.1.0.json").read_text("utf-8"))
 
 
-@cache
-def _published_entries():
-    return cl33("claims", "--bundle=published", "--json").json["entries"]
+def judged(case, figure, claimed=None):
+    """Returns the result of a test that compares this figure, or that raises it."""
+    expected = Expected(case)
+    if isinstance(figure, BaseException):
+        return result_of(expected, figure, figure)
+    expected.claimed = claimed or case.claim.threshold
+    expected.record(figure)
+    return result_of(expected, None if expected.is_met() else AssertionError())
 
 
-def published():
-    """What a whole run would report if the published release met every figure of its ledger."""
-    rows = []
-    for entry in _published_entries():
-        ends = [end for end in (entry["low"], entry["high"]) if end is not None]
-        measured = sum(ends) / 2 if len(ends) == 2 else 0 if entry["low"] is None else ends[0] * 1.1
-        verdict = "pass" if entry["expected"] else "reported"
-        unit = UNITS.get(entry["claim"].partition(".")[2], "number")
-        row = {"id": f"{entry['key']}-cpu", "verdict": verdict, "measured": measured, "unit": unit}
-        rows.append(entry | row)
+def published(**figures):
+    """A run on the published release that meets every figure, but for those given by their keys.
+
+    None stands for an entry that the ledger lacks.
+    """
+    state, rows = State(open_bundle("published"), ["cpu"]), []
+    for case in state.cases:
+        low, high = (case.held_to(case.claim.threshold) or (0, 0))[:2]
+        met = 1.1 * low if math.isinf(high) else 0 if math.isinf(low) else (low + high) / 2
+        figure = figures.get(case.key, met)
+        if isinstance(figure, int | float):
+            figure = Figure(figure, UNITS.get(case.claim.name.partition(".")[2], case.claim.unit))
+        if figure is not None and not case.is_study:
+            rows.append(judged(case, figure))
     release = published_release()
-    bundle = {"name": "published", "ledger": "published", "is_published_release": True}
-    bundle |= {"repository": release.repository, "revision": release.revision}
-    bundle["files"] = {name: pin.sha256 for name, pin in release.files.items()}
-    return released() | {"bundle": bundle, "rows": rows, "left_out": [], "notes": []}
+    bundle = BundleFacts(
+        name="published",
+        is_published_ledger=True,
+        is_published_release=True,
+        repository=release.repository,
+        revision=release.revision,
+        files={name: pin.sha256 for name, pin in release.files.items()},
+    )
+    report = Report(bundle=bundle, rows=rows, needs=Plan.of(state, []).needs)
+    return report.model_dump(mode="json") | {"environment": {"torch": "2.13.0"}}
 
 
 def edited(report, **changes):
-    """Each keyword is an entry's key, with a new verdict or a dict of new fields."""
-    rows = {row["id"].removesuffix("-cpu"): row for row in report["rows"]}
-    for key, change in changes.items():
-        rows[key] |= {"verdict": change} if isinstance(change, str) else change
+    """Each keyword is an entry's key, with a dict of new fields."""
+    for row in report["rows"]:
+        row |= changes.pop(row["id"].removesuffix("-cpu"), {})
+    assert not changes
     return report
-
-
-def without(report, *keys):
-    """As if the ledger had no such entries."""
-    rows = [row for row in report["rows"] if row["id"].removesuffix("-cpu") not in keys]
-    assert len(rows) == len(report["rows"]) - len(keys)
-    return report | {"rows": rows}
 
 
 def shown(report, folder, *arguments):

@@ -50,7 +50,7 @@ def test_a_failing_audit_fails_the_step_and_still_leaves_its_evidence(mine, tmp_
     assert (
         "-k 'file or arithmetic'" in json.loads((reports / "report.json").read_bytes())["command"]
     )
-    assert "FAIL: 1 result failed" in (tmp_path / "GITHUB_STEP_SUMMARY").read_text("utf-8")
+    assert "did not pass: 1 test failed" in (tmp_path / "GITHUB_STEP_SUMMARY").read_text("utf-8")
 
 
 def test_inputs_reach_the_command_as_text(tmp_path):

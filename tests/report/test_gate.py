@@ -26,6 +26,13 @@ def gated(bundle, baseline, *arguments):
     return audit(bundle, *CORE, "--baseline", baseline, *arguments)
 
 
+def regression(result, key):
+    """Returns what the gate says of an entry, in its own test or, if it has none, of the run."""
+    told = [row["detail"] for row in result.report["rows"] if row["key"] == key]
+    told += [line for line in result.report["problems"] if f": {key}-cpu: " in line]
+    return "".join(line.partition("regression: ")[2] for line in told)
+
+
 def test_the_same_run_passes_with_another_batch_size_and_new_rows(mine, baseline):
     result = gated(mine, baseline, "--batch-rows=3", "-m", "")
     assert (
@@ -43,10 +50,8 @@ def test_a_figure_that_moves_is_a_regression_even_above_its_floor(mine, baseline
         saved["model_state"]["readout.norm.weight"] *= 0.8
     assert cl33("freeze", mine).code == 0
     result = gated(mine, baseline)
-    assert result.code == 1 and not result.having("fail", "error")
-    line = next(
-        line for line in result.out.splitlines() if line.startswith("regression: floor-cpu")
-    )
+    assert result.code == 1 and result.rows["floor"]["verdict"] == "fail"
+    line = regression(result, "floor")
     assert "× → " in line and "drift tolerance" in line and "sha256 of lm.pt" in result.out
 
 
@@ -72,8 +77,8 @@ def test_a_weaker_ledger_is_a_regression(mine, baseline, key, change, words):
     with ledger_of(mine) as ledger:
         ledger["rows"][key].update(change) if change else ledger["rows"].remove(key)
     result = gated(mine, baseline, "-k", f"tiny-{key}- or tiny-ratio-")
-    assert result.code == 1 and not result.having("fail", "error")
-    assert any(key in note and words in note for note in result.report["notes"])
+    assert result.code == 1 and result.having("fail", "error") <= {key}
+    assert words in regression(result, key)
 
 
 KEYS = ["floor", "swap", "causal", "native", "ratio", "readable", "total-top1", "top1-beta"]
@@ -86,7 +91,6 @@ def without_range(entry):
 # Each of these weakens any of the entries above.
 WEAKENINGS = {
     "delete": lambda ledger, key, size: ledger["rows"].remove(key),
-    "no range": lambda ledger, key, size: without_range(ledger["rows"][key]),
     "wide": lambda ledger, key, size: (
         without_range(ledger["rows"][key]),
         ledger["rows"][key].update(between=[0, 1e4 * size]),
@@ -121,8 +125,7 @@ def test_a_drawn_edit_that_weakens_a_claim_trips_the_gate(
     if result.report is None:  # Such an entry is not even a valid one.
         result.assert_one_line(f"rows.{key}")
     else:
-        assert result.code != 0
-        assert any(note.startswith(f"regression: {key}-cpu") for note in result.report["notes"])
+        assert result.code != 0 and regression(result, key)
 
 
 def test_each_regression_is_one_failure_in_junit_and_in_pytests_tally(mine, baseline, tmp_path):
@@ -132,10 +135,12 @@ def test_each_regression_is_one_failure_in_junit_and_in_pytests_tally(mine, base
         ledger["rows"]["native"]["printed"] = "1.0"
     result = gated(mine, baseline, "-k", "floor or native", f"--junitxml={tmp_path / 'j.xml'}")
     tests = xml.parse(tmp_path / "j.xml").iter("testcase")
-    failed = [test.get("name") for test in tests for _ in test.iter("failure")]
-    assert len(failed) == 3 and "gate[causal-cpu]" in failed
+    failed = {test.get("name"): test for test in tests for _ in test.iter("failure")}
+    assert len(failed) == 3 and "run[causal-cpu]" in failed
+    said = [one.find(".//property[@name='verdict']") for one in failed.values()]
+    assert [one.get("value") for one in said if one is not None] == ["fail", "fail"]
     assert result.code == 1 and "3 failed" in result.out.splitlines()[-1]
-    assert result.report["problems"] == ["3 regressions against the baseline"]
+    assert "Baseline: 3 regressions" in result.out
 
 
 @pytest.mark.parametrize("selection", ["nothing_has_this_name", "file", "eta_off"])
@@ -146,9 +151,9 @@ def test_a_gate_that_compared_no_figure_fails(tiny, baseline, selection):
 
 def test_the_gate_is_not_skipped_or_written_over_by_pytests_own_options(tiny, baseline, earlier):
     gated(tiny, baseline, "--collect-only").assert_one_line("--baseline needs a run")
-    gated(tiny, baseline, f"--junitxml={baseline}").assert_one_line("write over")
+    gated(tiny, baseline, f"--junitxml={baseline}").assert_one_line("would be overwritten")
     (link := baseline.with_name("link.md")).hardlink_to(baseline)
-    assert gated(tiny, baseline, "-k", "floor", f"--claims-md={link}").code == 0
+    gated(tiny, baseline, f"--claims-md={link}").assert_one_line("would be overwritten")
     assert baseline.read_text() == earlier
 
 

@@ -3,14 +3,16 @@
 import pytest
 
 from cl33.errors import AuditError
+from cl33.report.files import write_report
 from cl33.report.gate import compare, read_baseline
-from cl33.report.schema import BundleFacts, Report, Row, SliceFacts, write_report
+from cl33.report.schema import BundleFacts, Report, Row, SliceFacts
 
 ROW = {
     "id": "floor-cpu", "claim": "bottleneck.floor", "verdict": "pass", "measured": 200.0,
     "expected": "≥ 100×", "low": 100.0, "unit": "ratio", "drift": 0.2, "checkpoint": "lm",
-    "slice": "frozen", "statement": "It holds.", "core": True,
+    "key": "floor", "slice": "frozen", "statement": "It holds.", "core": True,
 }  # fmt: skip
+CORE = {"floor": True}
 MISSED = {"verdict": "not-replicated", "on_miss": "not-replicated", "fail_below": 10}
 
 
@@ -32,8 +34,8 @@ def report(*rows, files=(), ids="a" * 64, length=33, **fields):
         ({}, {"of": "x"}, "of None → x"),
         ({}, {"slice": "unread"}, "slice frozen → unread"),
         ({}, {"verdict": "fail"}, "pass → fail"),
-        ({}, {"verdict": "reported", "cannot_fail": True}, "pass → reported"),
-        ({"statement": ""}, {"verdict": "reported"}, "pass → reported"),
+        ({}, {"verdict": "reported", "cannot_fail": True, "low": 0}, "range widened"),
+        ({}, {"verdict": "reported"}, "pass → reported"),
         ({"verdict": "reported"}, {"verdict": "unmeasured", "measured": None}, "→ unmeasured"),
         ({"verdict": "fail"}, MISSED, "was fail, and is now marked not-replicated"),
         (MISSED, MISSED | {"on_miss": "inconclusive"}, "now marked inconclusive"),
@@ -56,8 +58,8 @@ def report(*rows, files=(), ids="a" * 64, length=33, **fields):
     ],
 )
 def test_a_regression(old, new, words):
-    (line,) = compare(report(old), report(new), {"floor"}).regressions
-    assert line.startswith("floor-cpu: ") and words in line
+    (line,) = compare(report(old), report(new), CORE).regressions.values()
+    assert words in line
 
 
 @pytest.mark.parametrize(
@@ -74,56 +76,56 @@ def test_a_regression(old, new, words):
         ({"high": 300}, {"low": 101, "high": 299, "expected": "x"}, "expected ≥ 100× → x"),
         (MISSED, MISSED | {"fail_below": 11}, None),
         (MISSED, {}, "not-replicated → pass"),
-        ({"statement": ""}, {"verdict": "reported", "cannot_fail": True}, "pass → reported"),
+        ({}, {"verdict": "reported", "cannot_fail": True}, "pass → reported"),
         ({"verdict": "unmeasured", "measured": None}, {}, "unmeasured → pass"),
     ],
 )
 def test_no_regression(old, new, change):
-    result = compare(report(old), report(new), {"floor"})
+    result = compare(report(old), report(new), CORE)
     assert not result.regressions and result.changes == ([f"floor-cpu: {change}"] if change else [])
 
 
 @pytest.mark.parametrize("other", [{"ids": "b" * 64}, {"length": 66}])
 def test_a_slice_is_known_by_its_ids_and_not_by_its_name(other):
-    (line,) = compare(report({}), report({}, **other), {"floor"}).regressions
+    (line,) = compare(report({}), report({}, **other), CORE).regressions.values()
     assert "its slice has other ids: 10 × 33 ids, aaaaaaaaaaaa → " in line
 
 
 def test_only_figures_measured_twice_count_as_compared():
     rows = [{}, {"id": "a-cpu"}, {"id": "b-cpu", "kind": "integrity"}]
     rows += [{"id": "c-cpu", "verdict": "unmeasured", "measured": None}]
-    result = compare(report(*rows), report(*rows[:3], {"id": "c-cpu"}, {"id": "d-cpu"}), set())
+    result = compare(report(*rows), report(*rows[:3], {"id": "c-cpu"}, {"id": "d-cpu"}), {})
     assert result.compared == 2 and result.changes[-1] == "d-cpu: new row"
 
 
 def test_a_result_that_is_absent():
-    def absent(row, keys, core=None, **fields):
-        result = compare(report(row, **fields), report(), keys, core)
-        return result.regressions, result.changes, result.not_compared
+    def absent(row, core, name="b"):
+        (old := report(row)).bundle.name = name
+        result = compare(old, report(), core)
+        return [*result.regressions.values()], result.not_compared
 
-    assert absent({}, {"floor"}) == absent({}, {"floor"}, {"floor"}) == ([], [], ["floor-cpu"])
-    assert absent({"id": "floor[2]-cpu"}, {"floor"})[2] == ["floor[2]-cpu"]
-    assert absent({}, set()) == (["floor-cpu: pass → missing from the ledger"], [], [])
-    assert absent({"verdict": "error", "measured": None}, set())[0]
-    assert not absent({"verdict": "unmeasured", "measured": None}, set())[0]
-    assert absent({}, {"floor"}, set())[0] == ["floor-cpu: no longer part of the core audit"]
-    assert absent({"core": False}, {"floor"}, set(), command="cl33 audit -m core")[0]
-    assert not absent({"core": False}, {"floor"}, set())[0]
+    assert absent({}, CORE) == absent({"core": False}, {"floor": False}) == ([], ["floor-cpu"])
+    assert absent({}, {}) == (["pass → missing from the ledger"], [])
+    assert absent({"verdict": "error", "measured": None}, {})[0]
+    assert not absent({"verdict": "unmeasured", "measured": None}, {})[0]
+    assert absent({}, {"floor": False})[0] == ["no longer part of the core audit"]
+    assert absent({"basis": "paper"}, {})[0] and absent({}, {}, "reference")[0]
+    assert not absent({"basis": "paper"}, {}, "reference")[0]
 
 
 def test_other_weights_are_named_and_another_model_gets_one_line():
     old, moved = report({}, {"id": "a-cpu"}), [{"measured": 5}, {"id": "a-cpu", "measured": 6}]
-    result = compare(old, report(*moved, files={"lm.pt": "2"}), set())
+    result = compare(old, report(*moved, files={"lm.pt": "2"}), {})
     assert len(result.regressions) == 2
     assert result.changes == [
         "the weights differ from the baseline's (lm.pt)",
         "sha256 of lm.pt: 1 → 2",
     ]
     both = {"lm.pt": "2", "frozen.npy": "2"}
-    result = compare(old, report(*moved, files=both), set())
+    result = compare(old, report(*moved, files=both), {})
     assert (len(result.regressions), result.changes, result.compared) == (1, [], 2)
-    assert result.regressions[0].startswith("the weights differ")
-    assert not compare(old, report({}, {"id": "a-cpu"}, files=both), set()).regressions
+    assert result.regressions["another model"].startswith("the weights differ")
+    assert not compare(old, report({}, {"id": "a-cpu"}, files=both), {}).regressions
 
 
 @pytest.mark.parametrize(
@@ -132,13 +134,13 @@ def test_other_weights_are_named_and_another_model_gets_one_line():
 def test_an_unchanged_entry_is_no_regression_whatever_else_either_run_read(row):
     old = report(row, files={"old.pt": "1"}, environment={"a": "1"})
     new = report(row, files={"new.pt": "1"}, environment={"b": "1"})
-    found = compare(old, new, {"floor"})
-    assert (found.regressions, found.changes) == ([], [])
+    found = compare(old, new, CORE)
+    assert (found.regressions, found.changes) == ({}, [])
 
 
 def test_terms_that_were_exact_may_not_become_rounded():
     old, new = (report({"kind": "arithmetic", "ties": ties}) for ties in (None, (199.9, 200.1)))
-    assert "fewer digits" in compare(old, new, {"floor"}).regressions[0]
+    assert "fewer digits" in compare(old, new, CORE).regressions["floor-cpu"]
 
 
 def test_only_a_report_of_this_ledger_with_a_figure_is_a_baseline(tmp_path):

@@ -23,7 +23,7 @@ def rendered(tiny, tmp_path_factory):
         arrays["sources"] = np.array([HOSTILE, "beta", "gamma"])
     (folder / "ledger.toml").unlink()
     assert cl33("freeze", folder).code == 0
-    result = audit(folder, "-v", f"--junitxml={out / 'junit.xml'}")
+    result = audit(folder, "-v", "--studies", f"--junitxml={out / 'junit.xml'}")
     report = result.report | {"witness": {"script": HOSTILE + "x" * 400}}
     report["passage"]["spellings"] = dict.fromkeys(range(67), "</p><img src=x>")
     (out / "report.json").write_text(json.dumps(report))
@@ -67,8 +67,16 @@ def test_the_training_controls_are_shown_as_recorded_and_are_no_rows(rendered):
     ):
         shown = text.partition("recorded at small scale, not measured in this run")[2]
         assert "R2, identity scan" in shown and "range of 3 seeds" in shown
+        assert "For scale, recorded earlier" in text or text.startswith("## ")
     assert result.out.count("To settle it: ") == len(result.report["coverage"]) > 10
     assert not any("R2" in row for row in result.rows)
+
+
+def test_the_page_has_plots_without_the_studies_and_spells_no_unknown_tokens(tiny, tmp_path):
+    result = audit(tiny, "-m", "core", f"--claims-html={tmp_path / 'p.html'}")
+    page = (tmp_path / "p.html").read_text("utf-8")
+    assert page.count("<svg") == 2 and "For scale" not in page
+    assert "these are token ids" in page and not result.report["passage"]["spellings"]
 
 
 def test_a_receipt_renders_again_without_torch(rendered):
@@ -114,5 +122,5 @@ def test_the_page_in_a_browser(rendered, browser, width, media):
     assert digest.count() == 1 and (media == "print" or not digest.is_visible())
     heights = page.eval_on_selector_all("td small", "notes => notes.map(one => one.offsetHeight)")
     assert max(heights) < 80  # no note is squeezed into a narrow column
-    assert "not the published release" in page.inner_text("body > p >> nth=0")
+    assert "says nothing about the paper's weights" in page.inner_text("body > p >> nth=0")
     page.close()

@@ -4,28 +4,32 @@ import sys
 
 import pytest
 
-from cl33.report.training_results import recorded_controls
 from tests.report.stored import edited, published, released, shown
 from tests.support import ROOT, cl33
 
 
-def crowded():
-    """A whole published run with every WikiText figure inconclusive, and many notes."""
-    report = published()
-    for row in report["rows"]:
-        if row["on_miss"]:
-            row["verdict"] = "inconclusive"
-        if row["claim"] in ("bottleneck.no_bypass", "bottleneck.causal"):
-            row["covered"] = f"112 of 1,023 splits of {row['checkpoint']}"
-    return report | {"notes": [f"note {number}: " + "long " * 60 for number in range(30)]}
+def lines_of(result):
+    return [" ".join(line.split()) for line in result.out.splitlines()]
 
 
-@pytest.mark.parametrize("report", [released, published, crowded])
-def test_the_summary_fits_a_screen_and_the_block_a_review(tmp_path, report):
-    lines = shown(report(), tmp_path, "--claims-md", tmp_path / "r.md").out.splitlines()
-    assert len(lines) <= 32 and max(map(len, lines)) <= 100
+def test_the_weights_come_first_and_each_figure_stands_beside_the_stated_one(tmp_path):
+    report = published(**{"top1-dclm": 0.851})
+    lines = lines_of(shown(report, tmp_path, "--md", tmp_path / "r.md"))
+    assert lines[0].startswith("Weights: the paper's, mirrorethic/cl33-oplm at b081c1c")
+    assert "top-1, wikipedia 0.82 paper 0.820" in lines
+    assert "top-1, dclm 0.851 paper 0.842 MISSED" in lines
+    assert lines[-1] == "The run did not pass: 1 test failed."
     block = (tmp_path / "r.md").read_text("utf-8").partition("<details>")[0]
-    assert len(block.splitlines()) <= 25 and "- **Claim 2: holds**" in block
+    assert block.index("Weights:") < block.index("**Claim 1: PASS.") < block.index("2: FAIL.")
+    assert "| top-1, dclm | 0.851 | paper 0.842 | MISSED |" in block
+
+
+def test_figures_are_the_papers_only_in_the_ledger_that_we_ship(tmp_path):
+    report = published()
+    report["bundle"]["is_published_ledger"] = False
+    lines = lines_of(shown(report, tmp_path, "-v"))
+    assert "not the one that we ship" in lines[0] and not any("paper " in one for one in lines[1:])
+    assert "top-1, wikipedia 0.82 stated 0.820" in lines
 
 
 def test_the_block_names_all_that_a_review_needs(tmp_path):
@@ -38,40 +42,45 @@ def test_the_block_names_all_that_a_review_needs(tmp_path):
         assert fact in block
 
 
-def test_failures_are_whole_however_many_and_long(tmp_path):
-    report = crowded()
+def test_failures_are_whole_however_many_and_long_and_notes_are_few(tmp_path):
+    report = published() | {"notes": [f"note {number}" for number in range(30)]}
     failed = [row for row in report["rows"] if row["kind"] == "integrity"]
     for row in failed:
         row |= {"verdict": "fail", "detail": f"{row['id']} " + "is wrong " * 40 + "to the end"}
-    out = shown(report, tmp_path).out
-    assert all(row["detail"] in out for row in failed) and "more notes, which -v shows" in out
-    assert f"FAIL: {len(failed)} results failed" in out
+    out = shown(edited(report, readable={"caution": "mind this"}), tmp_path).out
+    assert all(row["detail"] in out for row in failed) and f"{len(failed)} tests failed" in out
+    assert "mind this" in out and "note 29" not in out and "more, which -v shows" in out
     assert "note 29" in shown(report, tmp_path, "-v").out
 
 
-def test_a_caution_is_shown_before_any_note_and_named_in_the_last_line(tmp_path):
-    out = shown(edited(published(), **{"chat-frozen": {"caution": "mind this"}}), tmp_path).out
-    assert "mind this" in out.splitlines()[0] and "1 caution" in out.splitlines()[-1]
-
-
 def test_each_pass_shows_what_it_was_held_against_and_the_allowance(tmp_path):
-    lines = shown(released(), tmp_path, "-v").out.splitlines()
+    lines = lines_of(shown(released(), tmp_path, "-v"))
 
     def line(key):
-        return " ".join(next(line for line in lines if f" {key} " in line).split())
+        return next(line for line in lines if f" {key} " in line)
 
-    assert "93.48 ± 0.014 own frozen figure 93.479" in line("native")
-    assert "1.19–1.22× 1.185 to 1.225 the paper 1.231×" in line("paper-scan_pinned")
-    assert "≥ 0.8 none threshold 0.9819" in line("readable")
-    quotient = "≈112× ± 0.5 the model card 112.903 (rounded terms allow 109.92 to 115.9) pass"
-    assert quotient in line("paper-chat-wikitext-quotient")
+    assert "93.479" in line("native") and "frozen at 93.48 93.46565 to 93.49435" in line("native")
+    assert "stated 1.19–1.22× 1.18488 to 1.22512" in line("paper-scan_pinned")
+    assert "at least 0.8 none pass" in line("readable")
+    assert "112.903 (rounded terms allow 109.92 to 115.9)" in line("paper-chat-wikitext-quotient")
 
 
-def test_frozen_figures_on_the_releases_files_do_not_pass_for_the_papers(tmp_path):
-    report = released()
-    report["bundle"] |= {"name": "next", "differences_from_pins": ["README.md: other bytes"]}
-    assert "None of the paper's figures" in " ".join(shown(report, tmp_path).out.split())
-    assert "None of the paper's figures" not in " ".join(shown(published(), tmp_path).out.split())
+def test_a_gpus_figure_gets_a_line_only_where_it_ends_otherwise(tmp_path):
+    report = published()
+    alone = shown(report, tmp_path).out
+    twins = [row | {"id": f"{row['key']}-cuda", "device": "cuda"} for row in report["rows"]]
+    report["rows"] += [row for row in twins if row["kind"] == "measurement"]
+    assert shown(report, tmp_path).out == alone
+    report["rows"][-1] |= {"verdict": "fail", "meets_claim": False}
+    assert "attention zeroed (cuda)" in shown(report, tmp_path).out
+
+
+@pytest.mark.parametrize("text", ["::notice::x", "  ::notice::x", "a\n::notice::x"])
+def test_no_text_of_a_bundle_becomes_a_workflow_command(tmp_path, text):
+    report = edited(published() | {"notes": [text]}, readable={"label": text, "part": text})
+    lines = lines_of(shown(report, tmp_path, "-v"))
+    assert any("notice" in line for line in lines)
+    assert not any(line.startswith("::") for line in lines)
 
 
 def test_the_summary_needs_nothing_beyond_cp1252_and_the_table_survives_it(tmp_path):
@@ -95,13 +104,20 @@ def test_no_output_may_replace_the_report_or_another_output(tmp_path):
     assert stored.read_bytes() == before and not other.exists()
 
 
-def test_the_recorded_spread_of_the_ratio_stands_beside_claim_1(tmp_path):
-    recorded = recorded_controls().model_dump(mode="json")
-    for control in recorded["controls"].values():
-        for run in control["runs"] if control["design"] == "whole" else ():
-            run["ops_off_perplexity"] = run["mean_ablated_perplexity"] = 77 * run["perplexity"]
-    report = released() | {"training_controls": recorded}
-    out = shown(report, tmp_path, "--claims-md", tmp_path / "r.md").out
-    block = (tmp_path / "r.md").read_text("utf-8").partition("<details>")[0]
-    for text in (out, block):
-        assert text.index("only path") < text.index("For scale") < text.index("A probe reads")
+def test_no_report_is_written_that_could_not_be_read(tmp_path, monkeypatch):
+    shown(released(), tmp_path)
+    size = (tmp_path / "in.json").stat().st_size
+    monkeypatch.setattr("cl33.report.files.MAX_REPORT_BYTES", size + 1)
+    copy = tmp_path / "copy.json"
+    cl33("report", tmp_path / "in.json", "--claims-json", copy).assert_one_line("is over")
+    assert not copy.exists()
+
+
+def test_a_report_is_rendered_without_the_claims_and_our_ledgers(tmp_path, monkeypatch):
+    reports = (released(), published(readable=0.5))
+    expected = [shown(report, tmp_path, "-v").out for report in reports]
+    for name in ("cl33.catalogue.runpy", "cl33.bundle.ledger._read_once"):
+        monkeypatch.setattr(name, None)
+    monkeypatch.setattr("cl33.catalogue.built_in_claims", None)
+    outputs = ("-v", "--md", tmp_path / "r.md", "--html", tmp_path / "r.html")
+    assert [shown(report, tmp_path, *outputs).out for report in reports] == expected

@@ -7,7 +7,8 @@ from cl33 import paths
 from cl33.bundle.files import read_toml
 from cl33.bundle.manifest import sha256
 from cl33.models import designs, lm
-from cl33.report.render.controls import ablation_spread, table
+from cl33.report.render.controls import for_scale, table
+from cl33.report.schema import BundleFacts, Report
 from cl33.report.training_results import TrainingControls, recorded_controls
 from cl33.train.recipe import ControlsRecipe
 from tests.support import TINY, audit, cl33, markov_rows
@@ -80,11 +81,12 @@ def test_ratios_pair_the_runs_of_one_seed():
         ("15.0 (10.0 to 20.0)", "-"),
         ("10.0 (10.0 to 10.0)", "0.750× (0.500 to 1.000)"),
     ]
-    assert ablation_spread(recorded) is None  # Older results hold neither cut.
+    report = Report(bundle=BundleFacts(name="b"), rows=[], training_controls=recorded)
+    assert not for_scale(report, "Claim 1")  # Older results hold neither cut.
     for run, zeroed in zip(recorded.controls["a"].runs, (900, 700), strict=True):
         run.ops_off_perplexity, run.mean_ablated_perplexity = zeroed, 160
-    assert "zeroing Bs cost 35× to 90×" in ablation_spread(recorded)
-    assert "by its mean cost 8× to 16×" in ablation_spread(recorded)
+    assert "zeroing Bs cost 35× to 90×" in for_scale(report, "Claim 1")
+    assert "by its mean cost 8× to 16×" in for_scale(report, "Claim 1")
 
 
 RECIPE = """

@@ -60,7 +60,7 @@ def test_the_recorded_results_are_those_of_the_committed_recipe():
 
 
 def test_the_grid_tells_when_a_scan_matters():
-    result = audit(paths.REFERENCE.with_name("navigation"), "--device=cpu")
+    result = audit(paths.REFERENCE.with_name("navigation"), "--device=cpu", "--studies")
     assert result.code == 0 and result.having("pass") >= {"swap", "causal"}
     assert result.rows["native"]["measured"] < 3.2  # The next move alone is chance.
     for cut, recorded in grid_control().items():

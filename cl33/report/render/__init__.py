@@ -5,16 +5,15 @@ from pathlib import Path
 
 from cl33.bundle.files import write_text
 from cl33.errors import AuditError
-from cl33.report.schema import Passage, Report, write_report
-from cl33.report.summary import summarise
+from cl33.report.files import write_report
+from cl33.report.schema import Passage, Report
 
 
 def write_outputs(
     report: Report, json: Path | None, markdown: Path | None, html: Path | None
 ) -> None:
-    """Derives the report's summary, and writes each output that has a path."""
-    report.summary = summarise(report)
-    if html and report.passage and not report.passage.spellings:
+    """Writes each output that has a path."""
+    if html and report.passage and report.passage.is_gpt2 and not report.passage.spellings:
         _spell(report.passage)
     if json:
         write_report(report, json)

@@ -2,6 +2,8 @@
 
 from statistics import fmean
 
+from cl33.catalogue import CLAIM_1, GRID
+from cl33.report.schema import Report
 from cl33.report.training_results import TrainingControls
 
 HEADING = "Training controls: recorded at small scale, not measured in this run"
@@ -53,12 +55,18 @@ def table(recorded: TrainingControls) -> list[tuple[str, ...]]:
     return lines
 
 
-def ablation_spread(recorded: TrainingControls | None) -> str | None:
-    """Returns a sentence to show beside Claim 1, or None if no run records the two cuts.
+def for_scale(report: Report, part: str) -> str:
+    """Returns what our recorded small models give for Claim 1 or §3.2, if the report has that.
 
-    It shows how much the ratio owes to a model's seed and design. Models with no tower are left
-    out, because they are far worse than the others to begin with.
+    For Claim 1 it shows how much the ratio owes to a model's seed and design. Models with no tower
+    are left out, because they are far worse than the others to begin with.
     """
+    recorded, ratios = report.training_controls, report.grid_control
+    if part == GRID and ratios.keys() >= {"scan_pinned", "scan_shuffled"}:
+        return (
+            "For scale, on our model that navigates by its scan: held still"
+            f" {ratios['scan_pinned']:,.0f}×, shuffled {ratios['scan_shuffled']:,.0f}×."
+        )
     controls = recorded.controls.values() if recorded else ()
     measured = [
         (run.perplexity, run.ops_off_perplexity, run.mean_ablated_perplexity)
@@ -66,8 +74,8 @@ def ablation_spread(recorded: TrainingControls | None) -> str | None:
         for run in control.runs
         if control.design != "no_tower" and run.ops_off_perplexity and run.mean_ablated_perplexity
     ]
-    if not measured:
-        return None
+    if part != CLAIM_1 or not measured:
+        return ""
     native = [native for native, _, _ in measured]
     zeroed = [zeroed / native for native, zeroed, _ in measured]
     averaged = [averaged / native for native, _, averaged in measured]

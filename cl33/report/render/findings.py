@@ -1,113 +1,102 @@
-"""The few lines that stand under each claim's verdict, in every output."""
+"""The lines under each claim's verdict, which the terminal, the Markdown and the page share."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
-from cl33.catalogue import built_in_claims
+from cl33.catalogue import STUDIES
+from cl33.measure.intervals import Combined, value_of
 from cl33.report.render import results
 from cl33.report.schema import ClaimSummary, Report, Row
-from cl33.report.summary import is_miss, is_threshold, question_of
 
-YES, NO, UNKNOWN, UNCOUNTED = "yes", "no", "?", "-"
-# Up to this many like results are spelt out. More are counted.
+# More passes of one threshold than this share a line.
 FEW = 3
+PER_SOURCE = "transcript.top1"
 
 
 class Finding(NamedTuple):
-    answer: str
     label: str
-    evidence: str
+    measured: str
+    against: str
+    mark: str  # Empty if all is well.
 
 
-def findings(report: Report, summary: ClaimSummary) -> list[Finding]:
-    """The essential checks come first, then the other thresholds, then the printed figures."""
-    behind = set(summary.rows)
-    rows = [row for row in report.rows if row.id in behind]
-    if report.preview:
-        return [finding(row, rows) for row in rows]
-    if not any(row.expected and row.measured is not None for row in rows):
-        return []  # The verdict and its caveat say it all.
+def claim_blocks(report: Report) -> list[tuple[ClaimSummary, list[Finding]]]:
+    """Returns each claim with its lines. A selection shows only the claims that it touched."""
+    blocks = []
+    for summary in report.summary:
+        rows = [row for row in report.rows if row.part == summary.claim and _is_claimed(row)]
+        if not report.is_selection and any(row.bears_on_claim for row in rows):
+            # Frozen figures that have not moved are counted at the end.
+            rows = [row for row in rows if _is_news(row)]
+        needs = [*report.needs.get(summary.claim, ())]
+        rows.sort(key=lambda row: needs.index(row.claim) if row.claim in needs else len(needs))
+        if rows or (needs and not report.is_selection):
+            blocks.append((summary, findings(report, rows)))
+    return blocks
+
+
+def studies(report: Report) -> list[Finding]:
+    rows = [row for row in report.rows if row.kind in STUDIES and not _is_claimed(row)]
+    return findings(report, rows)
+
+
+def _is_claimed(row: Row) -> bool:
+    return row.kind == "measurement" or (row.kind == "experiment" and row.bears_on_claim)
+
+
+def _is_news(row: Row) -> bool:
+    return row.bears_on_claim or row.verdict != "pass" or row.claim == PER_SOURCE
+
+
+def findings(report: Report, rows: list[Row]) -> list[Finding]:
+    """A GPU's result gets a line only if it ended otherwise than the CPU's."""
+    rows = [*{(row.key, row.variant, _mark(row)): row for row in reversed(rows)}.values()][::-1]
     groups = defaultdict(list)
-    for row in sorted(rows, key=_rank):
-        alone = is_threshold(row) or question_of(row)
-        kind = (row.claim, row.expected) if alone else None
-        groups[kind, results.whose(row), results.verdict(row)].append(row)
+    for row in rows:
+        is_alike = row.is_threshold and row.verdict == "pass" and not _mark(row)
+        alike = (row.claim, row.expected, row.checkpoint, row.slice)
+        groups[alike if is_alike else row.id].append(row)
+
     found = []
-    for (kind, _, _), group in groups.items():
-        if kind and len(group) > 1:
-            found.append(_one_check(group, rows))
-        elif len(group) <= FEW:
-            found += [finding(row, rows) for row in group]
-        else:
-            found.append(_many_figures(group))
+    for group in groups.values():
+        more = ""
+        if len(group) > FEW:
+            worst = (min if group[0].high is None else max)(
+                group, key=lambda row: row.measured or 0
+            )
+            group, more = [worst.model_copy(update={"of": None})], f" at worst, of {len(group)}"
+        for row in group:
+            place = results.where(row, rows)
+            label = results.label(row) + f" ({place})" * bool(place)
+            against = results.against(row, report.bundle.is_published_ledger)
+            figure = results.measured(row) + more if more else _figure(row)
+            found.append(Finding(label, figure, against, _mark(row)))
     return found
 
 
-def finding(row: Row, among: list[Row]) -> Finding:
-    place = results.where(row, among)
-    figure = results.measured(row) + (f" ({place})" if place else "")
-    if row.covered:
-        figure += f" on {row.covered}"
-    elif row.interval and (is_threshold(row) or row.verdict == "reported"):
-        figure += f" (95 %: {results.interval(row)})"
-    return Finding(_answer(row), results.label(row), _evidence(row, figure))
-
-
-def _answer(row: Row) -> str:
-    if row.cannot_fail or row.verdict == "reported":
-        return UNCOUNTED
-    return YES if row.verdict == "pass" else NO if is_miss(row) else UNKNOWN
-
-
-def _evidence(row: Row, figure: str) -> str:
-    if row.cannot_fail:
-        return "it cannot fail here, so it is not counted as a pass"
-    if row.measured is None or row.verdict == "error":
-        return "could not be measured" if row.verdict != "unmeasured" else "not measured"
+def _figure(row: Row) -> str:
+    if row.measured is None:
+        return "" if row.meets_claim is not None else "not measured"
+    text = results.measured(row)
     if row.unit == "logits":
-        figure = f"logits move by {figure}"
-    against = (
-        f"{results.whose(row).removeprefix('the ')}: {results.target(row)}" if row.expected else ""
-    )
-    if is_threshold(row) and not results.is_file(row):
-        against = row.expected.replace("≥", "needs at least").replace("≤", "limit")
-    undecided = "inconclusive" if row.verdict == "inconclusive" else ""
-    return "; ".join(filter(None, (figure, against, undecided)))
+        text = f"logits move by {text}"
+    if row.cannot_fail or row.covered:
+        return f"{text}, {'and it cannot fail' if row.cannot_fail else row.covered}"
+    if row.claimed and isinstance(row.by_row, Combined) and row.unit == "ratio":
+        before, after = value_of(row.by_row.right), value_of(row.by_row.left)
+        text = f"{_short(before)} -> {_short(after)}, {text}"
+    if row.interval and (row.is_threshold or row.verdict == "reported"):
+        text += f" (95 %: {' to '.join(map(_short, row.interval))})"
+    return text
 
 
-def _one_check(group: list[Row], among: list[Row]) -> Finding:
-    """One threshold, met or missed alike on several checkpoints, slices, sources or devices."""
-    first = group[0]
-    if len(group) > FEW:
-        values = [row.measured or 0.0 for row in group]
-        worst = min(values) if first.high is None else max(values)
-        figures = f"{worst:.3g} at worst, of {len(group)} results"
-    else:
-        places = (", ".join(filter(None, (row.of, results.where(row, among)))) for row in group)
-        figures = ", ".join(
-            results.measured(row) + (f" ({place})" if place else "")
-            for row, place in zip(group, places, strict=True)
-        )
-    if covered := dict.fromkeys(filter(None, (row.covered for row in group))):
-        figures += f" on {' and '.join(covered)}"
-    name = results.label(first.model_copy(update={"of": None}))
-    return Finding(_answer(first), name, _evidence(first, figures))
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def _many_figures(group: list[Row]) -> Finding:
-    """Printed figures that have the same source and the same verdict."""
-    first = group[0]
-    outcome = {"pass": "match", "fail": "differ from", "error": "could not be held against"}.get(
-        first.verdict, f"are {first.verdict}:"
-    )
-    listed = ", ".join(map(results.target, group[: FEW if first.verdict == "pass" else FEW - 1]))
-    name = f"{len(group)} figures of {results.whose(first)}"
-    return Finding(_answer(first), name, f"{outcome} {listed}, ...")
-
-
-def _rank(row: Row) -> tuple[int, bool]:
-    questions = [claim.essential for claim in built_in_claims().values()]
-    question = question_of(row)
-    return (
-        (questions.index(question), False) if question else (len(questions), not is_threshold(row))
-    )
+def _mark(row: Row) -> str:
+    if row.verdict in ("error", "inconclusive"):
+        return row.verdict.upper()
+    if row.meets_claim is False or row.verdict == "not-replicated":
+        return "MISSED"
+    return "FAILED" if row.verdict == "fail" else ""

@@ -2,18 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from itertools import chain
 
 from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.report.notation import visible
 from cl33.report.render import controls, words
-from cl33.report.render.findings import NO, UNCOUNTED, UNKNOWN, YES, Finding, findings
-from cl33.report.schema import ClaimSummary, Report
-from cl33.report.summary import summarise
+from cl33.report.render.findings import claim_blocks
+from cl33.report.schema import Report
 
-BLOCK_LINES = 25
 _VERSIONS = ("cl33", "python", "torch", "transformers", "numpy")
-_ANSWERS = {NO: "No", UNKNOWN: "Open", YES: "Yes", UNCOUNTED: "Not counted"}
 
 
 def render_markdown(report: Report) -> str:
@@ -25,16 +21,15 @@ def render_markdown(report: Report) -> str:
 
 
 def review_block(report: Report) -> list[str]:
-    """Stands on its own in a review, and has at most BLOCK_LINES lines."""
+    """Returns the terminal's summary, and what a reader needs in order to repeat the run."""
     bundle = report.bundle
-    head = [
-        f"## Claim audit of {escaped(bundle.name)}",
-        f"*{words.TITLE}*, by {words.AUTHOR}, DOI {words.DOI}."
-        f" {escaped(words.which_weights(report))}",
-        "",
-        f"**{escaped(words.verdict_sentence(report))}**",
-        "",
-    ]
+    lines = [f"## Claim audit of {escaped(bundle.name)}", ""]
+    lines += [f"**{escaped(words.which_weights(report))}** {escaped(words.CITATION)}", ""]
+    for summary, findings in claim_blocks(report):
+        verdict, caveats = words.claim_verdict(summary), "; ".join(summary.caveats)
+        told = ". ".join(filter(None, (summary.statement, caveats and f"({caveats})")))
+        lines += [f"**{escaped(summary.claim)}: {verdict}.** {escaped(told)}", ""]
+        lines += [*table(("figure", "measured", "expected", ""), findings), ""] if findings else []
     revision = f"{bundle.repository} at {bundle.revision}" if bundle.revision else "none pinned"
     weights = [
         f"{escaped(name)} {_code(digest)}"
@@ -46,57 +41,24 @@ def review_block(report: Report) -> list[str]:
         for name, value in report.environment.items()
         if name in _VERSIONS or name.startswith("device ")
     ]
-    counts = words.tallies(report) + words.untestable(report)
     alerts = words.failures(report) + words.explanations(report, "caution")
-    more = f" And {len(alerts) - 2} more, below." if len(alerts) > 2 else ""
-    facts = [
-        *([f"- **Read first:** {escaped('. '.join(alerts[:2]))}.{more}"] if alerts else []),
-        *([f"- {escaped(' '.join(counts))}"] if counts else []),
+    counts = " ".join([*words.tallies(report), words.outcome(report)]).strip()
+    return [
+        *lines,
+        *bullets(alerts[:3] + [f"And {len(alerts) - 3} more, below."] * (len(alerts) > 3)),
+        *bullets([counts] if counts else []),
         f"- Revision: {escaped(revision)}. Ledger: {escaped(bundle.ledger)}"
         f" {_code(bundle.ledger_sha256[:12] or 'not hashed')}.",
         f"- SHA-256 of the weights: {', '.join(weights) or 'none were read'}",
         f"- Versions: {escaped(', '.join(versions))}",
         f"- To repeat the run: {_code(report.command or 'not recorded')}",
     ]
-    return head + _claims(report, BLOCK_LINES - len(head) - len(facts) - 1) + facts
-
-
-def _claims(report: Report, room: int) -> list[str]:
-    """The most detailed list of the claims that fits in `room` lines."""
-    summaries = summarise(report)
-    judged = [one for one in summaries if one.verdict not in words.UNJUDGED]
-    spread = [_claim(report, one, [[found] for found in findings(report, one)]) for one in judged]
-    merged = [_claim(report, one, _by_answer(findings(report, one))) for one in judged]
-    claims = spread if sum(map(len, spread)) < room else merged
-    while sum(map(len, claims)) >= room:
-        claims.pop()
-    rest = [f"{one.claim}: {one.verdict}." for one in summaries if one not in judged[: len(claims)]]
-    return [*chain(*claims), *bullets([" ".join(rest)] if rest else [])]
-
-
-def _by_answer(found: list[Finding]) -> list[list[Finding]]:
-    groups = ([one for one in found if one.answer == answer] for answer in _ANSWERS)
-    return list(filter(None, groups))
-
-
-def _claim(report: Report, summary: ClaimSummary, groups: list[list[Finding]]) -> list[str]:
-    """The verdict, and one line for each group of findings that share an answer."""
-    caveats = f" ({'; '.join(summary.caveats)})" if summary.caveats else ""
-    statement = f" {summary.statement}." if summary.statement else ""
-    lines = [
-        f"- **{escaped(summary.claim)}: {summary.verdict}**{escaped(f'{caveats}.{statement}')}"
-    ]
-    for group in groups:
-        told = " · ".join(f"{one.label}: {one.evidence}" for one in group)
-        lines.append(f"  - *{_ANSWERS[group[0].answer]}:* {escaped(told)}")
-    scale = words.for_scale(report, summary)
-    return lines + ([f"  - {escaped(scale)}"] if scale else [])
 
 
 def _folds(report: Report) -> dict[str, list[str]]:
     folds = {
-        heading: table(words.COLUMNS, map(words.cells, rows))
-        for heading, rows in words.sections(report, words.CLAIMS_FIRST).items()
+        heading: table(words.COLUMNS, words.cells(report, rows))
+        for heading, rows in words.sections(report).items()
     }
     if recorded := report.training_controls:
         lines = table(controls.COLUMNS, controls.table(recorded))
@@ -106,7 +68,7 @@ def _folds(report: Report) -> dict[str, list[str]]:
         "Failures": bullets(words.failures(report)),
         **folds,
         "Notes": bullets(causes + words.remarks(report)),
-        "Not testable from the release": bullets(words.coverage_lines(report)),
+        words.UNTESTABLE: bullets(words.coverage_lines(report)),
         "Hashes": [f"- {escaped(name)} {_code(sha)}" for name, sha in report.bundle.files.items()],
     }
 

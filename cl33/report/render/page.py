@@ -5,12 +5,11 @@ from pathlib import Path
 
 import jinja2
 
-from cl33.catalogue import CLAIM_1, CLAIM_2, GRID
+from cl33.catalogue import CLAIM_1, CLAIM_2, GRID, MEASURING
 from cl33.report.render import controls, results, words
-from cl33.report.render.findings import Finding, findings
+from cl33.report.render.findings import claim_blocks
 from cl33.report.render.plots import Plot, make_plots
 from cl33.report.schema import ClaimSummary, Passage, Report, Row
-from cl33.report.summary import is_own_figure, is_threshold, part_of, question_of, summarise
 
 # What a reader who has never seen the paper needs in order to read each section.
 INTRODUCTIONS = {
@@ -32,15 +31,9 @@ class Section:
 
     summary: ClaimSummary
     introduction: str
-    findings: list[Finding]
     plots: list[Plot]
     figures: list[Row]
-    own_figures: list[Row]
     controls: list[Row]
-
-    @property
-    def is_judged(self) -> bool:
-        return self.summary.verdict not in words.UNJUDGED
 
 
 def templates() -> jinja2.Environment:
@@ -55,8 +48,9 @@ def templates() -> jinja2.Environment:
 
 def render_page(report: Report) -> str:
     plots = make_plots(report)
-    sections = [_section(report, summary, plots) for summary in summarise(report)]
-    placed = {row.id for one in sections for row in one.figures + one.own_figures + one.controls}
+    sections = [_section(report, summary, plots) for summary in report.summary]
+    sections = [one for one in sections if one.figures or one.controls]
+    placed = {row.id for one in sections for row in one.figures + one.controls}
     rest = report.model_copy(update={"rows": [row for row in report.rows if row.id not in placed]})
     return (
         templates()
@@ -64,7 +58,8 @@ def render_page(report: Report) -> str:
         .render(
             report=report,
             sections=sections,
-            other_results=words.sections(rest, words.CLAIMS_FIRST),
+            other_results=words.sections(rest),
+            blocks=claim_blocks(report),
             tokens=_tokens(report.passage) if report.passage else [],
             passage_part=CLAIM_2,
             words=words,
@@ -75,19 +70,13 @@ def render_page(report: Report) -> str:
 
 
 def _section(report: Report, summary: ClaimSummary, plots: list[Plot]) -> Section:
-    kinds = ("measurement", "experiment", "control")
-    rows = [row for row in report.rows if row.kind in kinds and part_of(row) == summary.claim]
-    claimed = [row for row in rows if row.kind != "control"]
-    figures = [row for row in claimed if row.id in summary.rows or not is_own_figure(row)]
-    figures.sort(key=lambda row: (not question_of(row), is_threshold(row)))
+    rows = [row for row in report.rows if row.kind in MEASURING and row.part == summary.claim]
     is_experiment = any(row.kind == "experiment" for row in rows)
     return Section(
         summary,
         INTRODUCTIONS.get(summary.claim, _OUR_PROTOCOL if is_experiment else ""),
-        findings(report, summary),
         [plot for plot in plots if plot.part == summary.claim],
-        figures,
-        own_figures=[row for row in claimed if row not in figures],
+        figures=[row for row in rows if row.kind != "control"],
         controls=[row for row in rows if row.kind == "control"],
     )
 

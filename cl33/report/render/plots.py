@@ -5,8 +5,6 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
 from typing import Any
 
 import matplotlib
@@ -17,8 +15,6 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 from cl33.report.notation import figure_text, visible
 from cl33.report.render.results import subject_label
 from cl33.report.schema import Report, Row
-from cl33.report.summary import part_of
-from cl33.studies.compare.comparison import StepFigures
 
 WIDTH = 4.4  # inches: at this size the labels can still be read on a phone
 STYLE: dict[Any, Any] = {
@@ -30,7 +26,6 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
 }
 LABEL_LENGTH = 24
-LINE_STYLES = ("ko-", "C1s--", "C0^:", "C2D-.", "C4v-", "C5x--")
 DOSE = re.compile(r"Bs_times_([\d.]+)")
 
 
@@ -71,30 +66,6 @@ def make_plots(report: Report) -> list[Plot]:
     return [plot for plot in plots if plot]
 
 
-def training_plots(points: list[StepFigures], titles: dict[str, str]) -> list[Plot]:
-    """Draws each figure against the step. The runs of one group share a style of line."""
-    groups = list(dict.fromkeys(point.group for point in points))
-
-    def draw(key: str, axes: Axes) -> None:
-        labelled = {}
-        for (group, _), some in groupby(points, lambda point: (point.group, point.run)):
-            curve = [(point.step, point.figures[key]) for point in some if key in point.figures]
-            style = LINE_STYLES[groups.index(group) % len(LINE_STYLES)]
-            if curve:
-                (labelled[group],) = axes.plot(*zip(*curve, strict=True), style, markersize=4)
-        _log_axis(axes, "y")
-        axes.set(xlabel="step", ylabel="log scale")
-        axes.locator_params(axis="x", integer=True)
-        labels = [visible(group)[-LABEL_LENGTH:] for group in labelled]
-        axes.legend(labelled.values(), labels, frameon=False)
-
-    return [
-        Plot("", title, "One line for each run.", _svg(partial(draw, key), 9))
-        for key, title in titles.items()
-        if any(key in point.figures for point in points)
-    ]
-
-
 def _of(rows: list[Row], *claims: str) -> list[Row]:
     return [row for row in rows if row.claim in claims]
 
@@ -117,13 +88,13 @@ def _damage(rows: list[Row]) -> Plot | None:
 
     def draw(axes: Axes) -> None:
         _dots(axes, points, "perplexity")
-        _log_axis(axes, "x")
+        log_axis(axes, "x")
         axes.set_xlabel("perplexity (log scale)")
 
     caption = (
         "Filled: the claim. Hollow: controls. Lines: 95 % intervals (of the ratio, for a cut)."
     )
-    return Plot(part_of(off[0]), "Intact against damaged", caption, _svg(draw, len(points)))
+    return Plot(off[0].part, "Intact against damaged", caption, svg(draw, len(points)))
 
 
 def _dose(rows: list[Row]) -> Plot | None:
@@ -143,12 +114,12 @@ def _dose(rows: list[Row]) -> Plot | None:
         for scale, row in doses.items():
             if row.interval:
                 axes.vlines(scale, *row.interval, color="0.45")
-        _log_axis(axes, "y")
+        log_axis(axes, "y")
         axes.invert_xaxis()
         axes.set(xlabel="Bs is multiplied by", ylabel="perplexity ratio (log scale)")
 
     caption = "A smooth rise means that nothing special happens at exactly zero."
-    return Plot(part_of(doses[max(doses)]), "Turning Bs down", caption, _svg(draw, 8))
+    return Plot(doses[max(doses)].part, "Turning Bs down", caption, svg(draw, 8))
 
 
 def _against_expected(title: str, rows: list[Row], axis: str) -> Plot | None:
@@ -161,9 +132,8 @@ def _against_expected(title: str, rows: list[Row], axis: str) -> Plot | None:
                 axes.plot([row.low, row.high], [place + 0.28] * 2, "-^", color="0.45", markersize=4)
         axes.set_xlabel(axis)
 
-    whose = "paper" if all(row.basis == "paper" for row in rows) else "ledger"
-    caption = f"Dots: measured, with 95 % intervals. Triangles: the {whose}'s figure."
-    return Plot(part_of(rows[0]), title, caption, _svg(draw, 1.3 * len(points))) if rows else None
+    caption = "Dots: measured, with 95 % intervals. Triangles: the expected figure."
+    return Plot(rows[0].part, title, caption, svg(draw, 1.3 * len(points))) if rows else None
 
 
 def _sources(rows: list[Row]) -> Plot | None:
@@ -171,13 +141,8 @@ def _sources(rows: list[Row]) -> Plot | None:
 
 
 def _grid(rows: list[Row]) -> Plot | None:
-    """Draws the paper's figure for a cut that also has a frozen figure of the model's own."""
-    cuts = {
-        row.of: row for row in sorted(_of(rows, "grid.cut"), key=lambda row: row.basis == "paper")
-    }
-    return _against_expected(
-        "The cost of each cut", [*cuts.values()], "perplexity, cut over intact"
-    )
+    cuts = _of(rows, "grid.cut")
+    return _against_expected("The cost of each cut", cuts, "perplexity, cut over intact")
 
 
 def _tape(rows: list[Row]) -> Plot | None:
@@ -189,14 +154,14 @@ def _tape(rows: list[Row]) -> Plot | None:
             lengths, errors = zip(*row.curve or (), strict=True)
             shown = [max(error, 1e-17) for error in errors]  # a log scale has no zero
             axes.plot(lengths, shown, style, color="black", label=visible(row.of or ""))
-        _log_axis(axes, "x")
+        log_axis(axes, "x")
         axes.set(yscale="log", xlabel="steps forward and back (log scale)", ylabel="error")
         axes.yaxis.set_major_formatter("{x:.0e}")
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.legend(frameon=False, loc="lower right")
 
     caption = "The worst row and block. At an error of about 1, the start state is lost."
-    return Plot(part_of(curves[0]), "Undoing the tape", caption, _svg(draw, 8)) if curves else None
+    return Plot(curves[0].part, "Undoing the tape", caption, svg(draw, 8)) if curves else None
 
 
 def _lens(rows: list[Row], claim: str, by: str) -> Plot | None:
@@ -211,9 +176,7 @@ def _lens(rows: list[Row], claim: str, by: str) -> Plot | None:
 
     caption = "How much each part of the record moves the prediction. Lines: 95 % intervals."
     return (
-        Plot(part_of(rows[0]), f"The lens, by {by}", caption, _svg(draw, len(points)))
-        if rows
-        else None
+        Plot(rows[0].part, f"The lens, by {by}", caption, svg(draw, len(points))) if rows else None
     )
 
 
@@ -232,7 +195,7 @@ def _dots(axes: Axes, points: list[Point], unit: str) -> None:
     axes.locator_params(axis="x", nbins=4)
 
 
-def _log_axis(axes: Axes, name: str) -> None:
+def log_axis(axes: Axes, name: str) -> None:
     axes.set(**{f"{name}scale": "log"})
     axis = axes.xaxis if name == "x" else axes.yaxis
     plain = EngFormatter(sep="")
@@ -241,7 +204,7 @@ def _log_axis(axes: Axes, name: str) -> None:
     axis.set_minor_formatter(plain if high < 4 * low else NullFormatter())
 
 
-def _svg(draw: Callable[[Axes], None], lines: float) -> str:
+def svg(draw: Callable[[Axes], None], lines: float) -> str:
     """Runs `draw` on a figure that is tall enough for so many lines of text."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, not matplotlib.

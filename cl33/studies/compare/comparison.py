@@ -7,9 +7,8 @@ from pydantic import BaseModel
 
 from cl33.catalogue import MEASURING
 from cl33.errors import AuditError
-from cl33.measure.figure import MIN_ROWS
-from cl33.report.differences import BY_RATIO, Difference, difference
-from cl33.report.schema import Finite, Row
+from cl33.measure.intervals import BY_RATIO, MIN_ROWS, Difference, Finite, difference
+from cl33.report.schema import Row
 from cl33.studies.compare.runs import Run, form_groups
 
 UNITS = ("perplexity", "ratio", "rate", "bits", "similarity")
@@ -38,6 +37,7 @@ class Compared(BaseModel):
     """One figure of group `b`, less that of group `a`."""
 
     claim: str
+    label: str
     of: str | None
     checkpoint: str | None
     slice: str | None
@@ -127,8 +127,7 @@ def _figures(run: Run) -> dict[_Key, Row]:
     found: dict[_Key, Row] = {}
     for row in rows:
         ids, claim = report.slices[row.slice or ""], SAME_FIGURE.get(row.claim, row.claim)
-        variant = row.id.partition("[")[2].rpartition("]")[0]  # Of a parametrised test.
-        of = ", ".join(filter(None, (row.of, variant))) or None
+        of = ", ".join(filter(None, (row.of, row.variant))) or None
         found.setdefault(
             _Key(claim, of, row.checkpoint if several else None, (ids.sha256, ids.rows)), row
         )
@@ -166,6 +165,7 @@ def _compared(key: _Key, a: str, a_rows: list[Row], b: str, b_rows: list[Row]) -
     differs = found.interval is not None and not found.interval[0] <= 0 <= found.interval[1]
     return Compared(
         claim=key.claim,
+        label=first.label,
         of=key.of,
         checkpoint=key.checkpoint,
         slice=first.slice,

@@ -49,7 +49,7 @@ def _curve_cell(figures: dict[str, float], key: str) -> str:
 
 
 def _as_row(one: Compared) -> Row:
-    fields = one.model_dump(include={"claim", "of", "checkpoint", "slice"})
+    fields = one.model_dump(include={"claim", "label", "of", "checkpoint", "slice"})
     return Row.model_validate({"id": one.claim, "verdict": "reported", **fields})
 
 
@@ -108,7 +108,7 @@ def render_markdown(found: RunComparison) -> str:
 
 def render_page(found: RunComparison) -> str:
     from cl33.report.render.page import templates
-    from cl33.report.render.plots import training_plots
+    from cl33.studies.compare.plots import training_plots
 
     return (
         templates()

@@ -58,8 +58,8 @@ def _join_steps(given: list[Run]) -> list[Run]:
     trainings: dict[object, list[Run]] = defaultdict(list)
     for run in given:
         training = run.training
-        # Without our own marks, files of one training are known by names that differ in a number.
-        key = training.recipe_sha256 or re.sub(r"\d+(?=\.\w+$)", "", run.name)
+        # Without our own marks, files of one training have names that differ only in their step.
+        key = training.recipe_sha256 or re.sub(rf"(?<!\d)0*{training.step}(?!\d)", "", run.name)
         trainings[run.group, key, training.seed].append(run)
     runs = []
     for some in trainings.values():

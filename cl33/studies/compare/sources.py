@@ -1,14 +1,10 @@
 """Turns what a user names for a comparison into runs: reports, bundles and checkpoints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from cl33.audit.cases import make_cases
-from cl33.audit.embedded import run_cases
-from cl33.audit.facts import gather_facts
-from cl33.audit.state import State
 from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.bundle.folders import beside
 from cl33.bundle.ledger import Ledger
@@ -17,9 +13,9 @@ from cl33.bundle.release import PUBLISHED, REFERENCE, has_release_names
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import STEPS, File, Tree
-from cl33.catalogue import MEASURING
-from cl33.errors import AuditError, Unsupported, first_line
-from cl33.report.schema import BundleFacts, Report, Row, read_report
+from cl33.errors import AuditError
+from cl33.report.files import read_report
+from cl33.report.schema import Report
 from cl33.runtime.bundle import Bundle
 from cl33.studies.compare.comparison import CURVES, different_slices
 from cl33.studies.compare.runs import Run
@@ -30,12 +26,11 @@ CHECKPOINT_FIGURES = (*CURVES.values(), ("bottleneck.ops_off_ppl", None))
 
 @dataclass(frozen=True)
 class Measuring:
-    """How to measure. `rows` replaces every frozen slice, and `claims` are a user's folders."""
+    """How to measure. `figures_of` runs a bundle's tests, and `rows` replaces its frozen slice."""
 
-    device: str = "cpu"
-    settings: Settings = Settings()  # noqa: RUF009 - it is frozen
-    rows: Path | None = None
-    claims: Sequence[Path] = ()
+    figures_of: Callable[[Bundle], Report]
+    settings: Settings
+    rows: Path | None
 
 
 @dataclass(frozen=True)
@@ -99,7 +94,11 @@ def _unfrozen_source(name: str, group: str | None, how: Measuring) -> _Source:
 
     folder = Path(name)
     tree = Tree.as_it_stands(folder, files_to_list(folder))
-    file = File(tree, find_weights(tree, None, None)[0])
+    try:
+        file = File(tree, find_weights(tree, None, None)[0])
+    except AuditError as error:
+        cause = "holds no checkpoint or several; name the one to compare"
+        raise AuditError(f"{name}: {cause}") from error
     rows = _rows_for(folder / file.name, how)
     return _Source({rows.sha256}, partial(_folder_run, name, file, rows, how, group))
 
@@ -153,27 +152,7 @@ def _checkpoint_run(
 
 
 def _measured(name: str, bundle: Bundle, how: Measuring) -> Report:
-    """Runs the claims that give figures. The structural checks are an audit's business."""
-    cases = [
-        case
-        for case in make_cases(bundle, [how.device])
-        if case.kind in MEASURING and case.entry.checkpoint and case.claim.limit is None
-    ]
-    rows: list[Row] = []
     try:
-        for checkpoint in dict.fromkeys(case.entry.checkpoint for case in cases):
-            bundle.unload_all_but(checkpoint, how.device)
-            bundle.subject(checkpoint, device=how.device).require_causal()
-            its_cases = [case for case in cases if case.entry.checkpoint == checkpoint]
-            for _, outcome in run_cases(bundle, its_cases, how.claims):
-                if isinstance(outcome, Row):
-                    rows.append(outcome)
-                elif not isinstance(outcome, Unsupported):
-                    raise AuditError(first_line(outcome)) from outcome
+        return how.figures_of(bundle)
     except AuditError as error:
         raise AuditError(f"{name}: {error}") from error
-    finally:
-        bundle.unload_all_but()
-    facts = gather_facts(State(bundle, cases))
-    files = BundleFacts(name=bundle.name, files=facts.files)
-    return Report(bundle=files, rows=rows, slices=facts.slices, training=facts.training)

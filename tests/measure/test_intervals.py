@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from cl33.report.differences import difference
+
 from cl33.report.schema import Combined, Pooled
 
 TRIALS = 1000

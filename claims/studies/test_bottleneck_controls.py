@@ -4,16 +4,7 @@ The model card makes none of these claims. Zero is a value that the model never 
 we also measure gentler damage, simple guesses, and a model that has no operators.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from cl33.api import CLAIM_1, CUT_NAMED_BY_ENTRY, Figure, claim, yardsticks
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from cl33.api import Expected, Slice, Subject
 
 PLAIN_TRANSFORMER = "distilbert/distilgpt2"
 LAST_STATE = {"zeroed": "zero:transformer.ln_f", "averaged": "mean:transformer.ln_f"}
@@ -24,12 +15,12 @@ LAST_STATE = {"zeroed": "zero:transformer.ln_f", "averaged": "mean:transformer.l
     CLAIM_1,
     "perplexity ratio",
     kind="control",
-    cuts=["native", CUT_NAMED_BY_ENTRY],
+    cuts=[CUT_NAMED_BY_ENTRY],
     optional=True,
 )
-def test_perplexity_over_native_with_another_damage(subject: Subject, expected: Expected) -> None:
+def test_perplexity_ratio_under_other_damage(subject, expected):
     """Other damage to the record shows how much of the ratio is owed to the zero itself."""
-    expected.check(subject.ratio(expected.of))
+    assert subject.ratio(expected.of) == expected
 
 
 @claim(
@@ -39,21 +30,21 @@ def test_perplexity_over_native_with_another_damage(subject: Subject, expected: 
     kind="control",
     cuts=["ops_off", CUT_NAMED_BY_ENTRY],
 )
-def test_exact_zero_against_almost_zero(subject: Subject, expected: Expected) -> None:
+def test_exact_zero_against_almost_zero(subject, expected):
     """Operators at exactly zero should be about as bad as operators close to zero."""
-    expected.check(subject.score("ops_off").perplexity / subject.score(expected.of).perplexity)
+    assert subject.score("ops_off").perplexity / subject.score(expected.of).perplexity == expected
 
 
 @claim("control.unigram", CLAIM_1, "perplexity of token counts alone", kind="control")
-def test_perplexity_of_token_frequencies_alone(rows: Slice, expected: Expected) -> None:
+def test_perplexity_of_token_frequencies_alone(rows, expected):
     """Token frequencies alone give the perplexity of a model that ignores all context."""
-    expected.check(yardsticks.unigram_perplexity(rows.ids))
+    assert yardsticks.unigram_perplexity(rows.ids) == expected
 
 
 @claim("control.uniform", CLAIM_1, "perplexity of a blind guess", kind="control")
-def test_perplexity_of_a_uniform_guess(subject: Subject, expected: Expected) -> None:
+def test_perplexity_of_a_uniform_guess(subject, expected):
     """A blind guess has the size of the vocabulary as its perplexity."""
-    expected.check(Figure(subject.model.vocab_size, "perplexity"))
+    assert Figure(subject.model.vocab_size, "perplexity") == expected
 
 
 @claim(
@@ -64,11 +55,9 @@ def test_perplexity_of_a_uniform_guess(subject: Subject, expected: Expected) -> 
     optional=True,
 )
 def test_a_model_without_operators_with_its_last_state_damaged(
-    slow_control: None,
-    subject: Subject,
-    hub_subject: Callable[[str, str], Subject],
-    expected: Expected,
-) -> None:
+    slow_control, subject, hub_subject, expected
+):
     """A plain transformer with its last hidden state damaged shows what any model would lose."""
     plain = hub_subject(PLAIN_TRANSFORMER, str(subject.device))
-    expected.check(yardsticks.ratio_of_another_model(subject, plain, expected.choose(LAST_STATE)))
+    ratio = yardsticks.ratio_of_another_model(subject, plain, expected.choose(LAST_STATE))
+    assert ratio == expected
