@@ -53,23 +53,33 @@ def exp(bivector: Tensor) -> Tensor:
     # Ω is skew but for signs, so its singular values pair up and |coefficients| bounds the largest.
     norm = bivector.detach().norm(dim=-1, keepdim=True).nan_to_num(0.0, 0.0)
     squarings = (norm / _TAYLOR_RADIUS[bivector.dtype]).log2().ceil().clamp(min=0)
-    rotor = _taylor(generator(bivector * torch.exp2(-squarings)))
+    scaled = generator(bivector * torch.exp2(-squarings))
+    rotor = _taylor(scaled.reshape(-1, DIM, DIM).permute(1, 2, 0).contiguous())
     for done in range(int(squarings.max()) if squarings.numel() else 0):
-        rotor = torch.where(squarings[..., None] > done, rotor @ rotor, rotor)
-    return rotor
+        rotor = torch.where(squarings.flatten() > done, _product(rotor, rotor), rotor)
+    return rotor.permute(2, 0, 1).contiguous().view_as(scaled)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Multiplies matrices stored as (6, 6, n). A CPU vectorises this over n, unlike `bmm`."""
+    columns, rows = a[:, :, None].unbind(1), b.unbind()
+    total = columns[0] * rows[0]
+    for column, row in zip(columns[1:], rows[1:], strict=True):
+        total += column * row
+    return total
 
 
 def _taylor(x: Tensor) -> Tensor:
-    """Sums the exponential's series to degree 8 in four products, as a polynomial in x³."""
-    identity = torch.eye(DIM, dtype=x.dtype, device=x.device)
-    square = x @ x
-    cube = square @ x
+    """Sums the exponential's series for x, (6, 6, n), to degree 8, as a polynomial in x³."""
+    identity = torch.eye(DIM, dtype=x.dtype, device=x.device)[..., None]
+    square = _product(x, x)
+    cube = _product(square, x)
 
     def terms(start: int) -> Tensor:
         low = torch.add(_TAYLOR[start] * identity, x, alpha=_TAYLOR[start + 1])
         return torch.add(low, square, alpha=_TAYLOR[start + 2])
 
-    return terms(0) + cube @ (terms(3) + cube @ terms(6))
+    return terms(0) + _product(cube, terms(3) + _product(cube, terms(6)))
 
 
 def inverse(rotor: Tensor) -> Tensor:
