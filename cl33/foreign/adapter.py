@@ -63,8 +63,8 @@ class AdaptedModel:
         features: Tensor = self.call(self._optional("read"), record, cut)
         return features
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        logits: Tensor = getattr(self.theirs, "head", columns)(features, vocabulary)
+    def head(self, features: Tensor) -> Tensor:
+        logits: Tensor = getattr(self.theirs, "head", columns)(features, slice(None))
         return logits
 
     def rotors(self, record: Record) -> Tensor:
@@ -105,8 +105,8 @@ class AdaptedProbe:
         logits: Tensor = self.call(self.function, captured)
         return logits
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        return columns(features, vocabulary)
+    def head(self, features: Tensor) -> Tensor:
+        return features
 
 
 class AdapterBinding:

@@ -27,7 +27,7 @@ class OperatorModel(Protocol):
     def read(self, record: Record, cut: str | None = None) -> Tensor:
         """The readout alone, for the inner cuts. With `head` it must give `forward`'s logits."""
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor: ...
+    def head(self, features: Tensor) -> Tensor: ...
 
     def rotors(self, record: Record) -> Tensor:
         """Returns the rotors as the scan gets them, (rows, time, blocks, 6, 6)."""
@@ -44,7 +44,7 @@ class Decoder(Protocol):
 
     def read(self, captured: Tensor) -> Tensor: ...
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor: ...
+    def head(self, features: Tensor) -> Tensor: ...
 
 
 class BoundProbe(NamedTuple):

@@ -267,8 +267,8 @@ class OperatorLM(nn.Module):
         features: Tensor = self.readout(record, cut)
         return features
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        return F.linear(features, self.head_weight[vocabulary], self.head_bias[vocabulary])
+    def head(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.head_weight, self.head_bias)
 
     def rotors(self, record: Record) -> Tensor:
         return algebra.exp(record.Bs)

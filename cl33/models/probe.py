@@ -45,5 +45,5 @@ class Probe(nn.Module):
         features: Tensor = self.factor(self.activation(self.hidden(captured)))
         return features
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        return F.linear(features, self.output.weight[vocabulary], self.output.bias[vocabulary])
+    def head(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.output.weight, self.output.bias)

@@ -30,7 +30,6 @@ def test_the_contract(model):
     assert len(model.embedding) == model.vocab_size
     features = model.read(record)
     torch.testing.assert_close(model.head(features), logits)
-    torch.testing.assert_close(model.head(features, slice(5, 11)), logits[..., 5:11])
     torch.testing.assert_close(forward_edited(model, IDS.flip(0), lambda _: record), logits)
     switched_off = forward_edited(model, IDS, ops_off)
     torch.testing.assert_close(model.head(model.read(ops_off(record))), switched_off)

@@ -107,10 +107,10 @@ class ForeignModel:
         (features,) = self._until(record, [self.readout.head.features], hooks)
         return features.reshape(*record.Bs.shape[:2], -1)
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
+    def head(self, features: Tensor) -> Tensor:
         if (head := self.readout.head) is None:
-            return features[..., vocabulary]
-        return F.linear(features, head.weight[vocabulary], head.bias[vocabulary])
+            return features
+        return F.linear(features, head.weight, head.bias)
 
     def rotors(self, record: Record) -> Tensor:
         if self.readout.rotors is None:

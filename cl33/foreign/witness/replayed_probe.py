@@ -71,7 +71,6 @@ class ReplayedProbe:
             for constant in (one for one in value.inputs if one not in variable):
                 constant.tensor = constant.tensor.detach().to(device)
         self.affine = self._affine_head(variable, device)
-        self._last: tuple[Tensor, Tensor] | None = None
         # Cuts the links to the rest of the script's pass, so that its tensors are freed.
         for start in {one for step in path.operations for one in step.inputs} - {*path.operations}:
             start.inputs, start.arguments = [], None
@@ -84,13 +83,11 @@ class ReplayedProbe:
         given = {value: flat[:, columns] for value, columns in self.inputs.items()}
         return self.body(given).reshape(*captured.shape[:-1], -1)
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
+    def head(self, features: Tensor) -> Tensor:
         if self.affine:
-            return F.linear(features, *(tensor[vocabulary] for tensor in self.affine))
-        if self._last is None or self._last[0] is not features:  # it is asked a tile at a time
-            logits = self.tail({self.features: features.reshape(-1, features.shape[-1])})
-            self._last = features, logits.reshape(*features.shape[:-1], -1)
-        return self._last[1][..., vocabulary]
+            return F.linear(features, *self.affine)
+        logits = self.tail({self.features: features.reshape(-1, features.shape[-1])})
+        return logits.reshape(*features.shape[:-1], -1)
 
     def _affine_head(self, variable: set[Value], device: torch.device) -> tuple[Tensor, ...]:
         """Returns the head's weight and bias, if it is no more than these."""
