@@ -1,4 +1,4 @@
-"""How torch gets its memory on Linux."""
+"""Settings of the memory allocator on Linux."""
 
 import ctypes
 import os
@@ -17,6 +17,6 @@ def ask_for_huge_pages() -> None:
 
 
 def give_back_freed_memory() -> None:
-    """glibc keeps what earlier passes have freed, which would add to the peak of a later load."""
+    """Returns freed memory to the system. glibc would keep it, raising a later load's peak."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""The named ways of damaging a model. To add a built-in cut, add a line to `CUTS`."""
+"""The named ablations, or cuts. To add a built-in one, add a line to `CUTS`."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ Registered = TypeVar("Registered", bound=Function)
 
 @dataclass(frozen=True)
 class Cut:
-    """A cut replaces some streams of the record, or else is one that the readout makes itself."""
+    """A cut edits streams of the record, replaces a module's output, or acts inside the readout."""
 
     name: str
     label: str
@@ -56,8 +56,8 @@ INNER_CUTS = ("scan_pinned", "scan_shuffled", "eta_off")  # The three of §3.2.
 SCALED = re.compile(r"Bs_times_(\d+(?:\.\d+)?)")
 OF_A_MODULE = re.compile(r"(zero|mean):(\S+)")
 
-# Users' cuts. Each definition has a name of its own, "name#number", under which its results are
-# remembered, so a function that is defined again never gets the old one's figures.
+# Users' cuts. Each definition is cached under its own "name#number", so a redefined function
+# never gets the old one's results.
 _USERS: dict[str, Cut] = {}
 _NUMBERS = count(1)
 UNNAMED = "your function"
@@ -83,13 +83,13 @@ def _define(name: str, function: Function) -> Cut:
 
 
 def public_name(name: str) -> str:
-    """Drops the number of a definition."""
+    """Drops the #number from a user's cut."""
     return re.sub(r"#\d+", "", name)
 
 
 @contextmanager
 def named(cut: str | Function) -> Iterator[str]:
-    """Yields a cut's name. A bare function is a new cut each time, as what it reads may change."""
+    """Yields a cut's name. A bare function gets a new one each time, as it may not be pure."""
     if isinstance(cut, str):
         yield cut_named(cut).name
         return

@@ -1,4 +1,4 @@
-"""The operator record: all that an emitter may hand to its readout."""
+"""The operator record, which is all that the emitter passes to the readout."""
 
 from collections.abc import Callable
 from typing import NamedTuple

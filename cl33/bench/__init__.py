@@ -1,1 +1,1 @@
-"""`cl33 bench`: the audit's path beside the plain one. docs/speed.md has the method."""
+"""`cl33 bench` times the audit's scoring against naive PyTorch. docs/speed.md has the method."""

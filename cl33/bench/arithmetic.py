@@ -1,4 +1,4 @@
-"""Counts the matrix products that some work really does. Nothing else counts as arithmetic."""
+"""Counts the FLOPs of the matmuls and attention that a function runs."""
 
 import math
 from collections.abc import Callable

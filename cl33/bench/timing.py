@@ -1,4 +1,4 @@
-"""Times the jobs in turns, so that a busy moment slows both ways, and sums up the rounds."""
+"""Times the jobs in alternating order, so that a busy machine slows both ways alike."""
 
 import statistics
 import sys

@@ -1,4 +1,4 @@
-"""A user's adapter file, completed to the whole protocol. docs/adapters.md has an example."""
+"""Wraps a user's adapter file as an `OperatorModel`. docs/adapters.md has an example."""
 
 import runpy
 from collections.abc import Callable
@@ -58,7 +58,7 @@ class AdaptedModel:
         raise AuditError("the adapter's forward never called edit on its record")
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
-        if cut not in (None, *INNER_CUTS):  # An adapter might take it for one that it knows.
+        if cut not in (None, *INNER_CUTS):  # An adapter might mistake it for another cut.
             raise Unsupported(f"an adapter has no {cut}")
         features: Tensor = self.call(self._optional("read"), record, cut)
         return features

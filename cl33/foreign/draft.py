@@ -1,4 +1,4 @@
-"""Writes the start of an adapter from what a failed search had found."""
+"""Writes a draft adapter from the partial results of a failed search."""
 
 import dataclasses
 import inspect

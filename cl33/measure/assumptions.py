@@ -10,14 +10,14 @@ from cl33.measure.logits import Logits
 
 Pass = Callable[[Tensor], Logits]
 
-# The same kernels on the same input may differ by so much in a logit. They usually give 0.
+# The largest logit difference between two runs on the same input. It is usually 0.
 REPEATABLE = 1e-4
-# Kernels that are chosen by looking at the whole batch, or by another route, may differ by so much.
+# The largest logit difference between two runs that may use different kernels.
 SAME_RESULT = 5e-4
-# A row alone gets other kernels than a batch does, and a chaotic scan amplifies their rounding.
-# So those two are compared by their mean loss, in nats a token.
+# A single row uses other kernels than a batch, and a chaotic scan amplifies their rounding.
+# So those two are compared by their mean loss, in nats per token.
 SAME_LOSS = 1e-3
-# Before a pass, its first batch is checked on so many positions.
+# Before a pass, its first batch is checked on this many positions.
 CHECKED_POSITIONS = 128
 
 
@@ -41,6 +41,7 @@ def require_assumptions(run: Pass, text: Tensor, other: Tensor, what: str) -> No
 def _batch_effect(run: Pass, first: Logits, text: Tensor, other: Tensor) -> str:
     # Rows are kept or replaced by one bit of their index. Any two rows differ in some bit, so each
     # row is once kept while each other row is replaced.
+    """Describes how a row's logits depend on the rest of its batch, or returns an empty string."""
     index = torch.arange(len(text), device=text.device)
     for bit in range((len(text) - 1).bit_length()):
         for value in (0, 1):
@@ -60,5 +61,5 @@ def _batch_effect(run: Pass, first: Logits, text: Tensor, other: Tensor) -> str:
 
 
 def _largest(gaps: Tensor) -> float:
-    """A NaN is left for the figures themselves to report."""
+    """Ignores NaNs, which the measurement itself will report."""
     return float(gaps.nan_to_num(0.0).max())

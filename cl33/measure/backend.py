@@ -1,4 +1,4 @@
-"""On some CPUs oneDNN multiplies fp32 matrices far faster than the default BLAS: time both."""
+"""Chooses between oneDNN and the default BLAS, since on some CPUs oneDNN is far faster."""
 
 import time
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 LEAD = 1.25
 MIN_ROWS = 256
 SIDE = 1024
-# At each new shape, so many rows of oneDNN's product must be this near the default's, as a share of
-# the largest entry. Two fp32 kernels lie within 2e-6; TF32 and bfloat16 do not.
+# For each new weight shape, this many output rows are compared with the default BLAS's, relative to
+# their largest entry. Two fp32 kernels agree to 2e-6; TF32 and bfloat16 do not.
 CHECKED_ROWS = 8
 SAME_PRODUCT = 2e-5
 
@@ -39,7 +39,7 @@ def seconds_of(work: Callable[[], Any], device: torch.device) -> float:
 def time_products(
     side: int, device: torch.device, tries: int = 4, pick: Callable[[Any], float] = min
 ) -> dict[str, float]:
-    """Returns each back end's rate on square matrices, in operations a second."""
+    """Returns each back end's FLOP/s on square fp32 matrices."""
     random = torch.Generator().manual_seed(0)
     x, weight = torch.randn(2, side, side, generator=random, dtype=torch.float32).to(device)
     products = {"blas": partial(F.linear, x, weight)}
@@ -55,12 +55,15 @@ def time_products(
 
 @cache
 def product_rates() -> dict[str, float]:
-    """Takes the median, because a shared machine may be briefly faster for one back end."""
+    """Times the CPU once. It takes the median, as a shared machine's speed varies."""
     return time_products(SIDE, torch.device("cpu"), tries=5, pick=median)
 
 
 class fastest_products(TorchFunctionMode):
-    """Inside it, large `F.linear` calls on the CPU, anyone's, go to the faster back end."""
+    """Sends large `F.linear` calls on the CPU to oneDNN, if that was timed to be faster.
+
+    It is a function mode so that it also applies to foreign code, which we do not edit.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,6 +94,6 @@ class fastest_products(TorchFunctionMode):
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     plain = all(one.is_cpu and one.dtype == torch.float32 for one in (x, weight))
-    plain = plain and not x.requires_grad  # That product of oneDNN's has no gradient.
+    plain = plain and not x.requires_grad  # oneDNN's operator has no backward pass.
     large = weight.ndim == 2 and x.numel() >= MIN_ROWS * max(64, weight.shape[1])
     return plain and large and weight.is_contiguous() and (bias is None or bias.is_contiguous())

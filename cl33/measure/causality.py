@@ -25,7 +25,7 @@ from cl33.record import Record
 CHUNK = 64
 # The splits of the first chunk are tried on rows that are cut to this length, which is far cheaper.
 OPENING_LENGTH = 128
-# A slice that needs no more tokens than this gets every split of every row.
+# Every split of every row is tried if that takes at most this many tokens.
 TOKEN_BUDGET = 32_768
 MIN_DRAWN_SPLITS, DRAWN_BATCHES = 6, 3
 # `require_causal` looks at one random row of this length.
@@ -37,7 +37,7 @@ MAX_ROUNDING = 0.1
 
 
 class Trial(NamedTuple):
-    """One batch, cut to a length, and the split of each of its rows in each pass."""
+    """One batch, truncated to `length`. `passes` gives each row's split in each forward pass."""
 
     rows: list[int]
     length: int
@@ -92,7 +92,7 @@ def token_trials(ids: Tensor, ends: Iterable[int | None], seed: int) -> list[Tri
 
 
 def _trial(rows: list[int], splits: list[int], length: int) -> Trial:
-    """Deals the splits out to the rows. The last pass is filled up by starting again."""
+    """Assigns the splits to the rows in turn, repeating some to fill the last pass."""
     passes = -(-len(splits) // len(rows))
     return Trial(rows, length, np.resize(splits, (passes, len(rows))).tolist())
 
@@ -110,7 +110,10 @@ def future_leak(
     trials: list[Trial],
     done: Callable[[], object] = lambda: None,
 ) -> Figure:
-    """Returns the largest change in earlier log-odds or coefficients. Calls `done` each pass."""
+    """Returns the largest change before a split, in log-odds or in the record.
+
+    It calls `done` after each pass.
+    """
 
     def texts(trial: Trial) -> tuple[Tensor, Tensor]:
         other = other_text(ids, trial.rows, model.vocab_size)[:, : trial.length].to(device)
@@ -131,7 +134,7 @@ def future_leak(
     def size(result: tuple[Tensor, Trial, list[int]]) -> float:
         return float(result[0].max().nan_to_num(torch.inf))
 
-    # Each pass over the limit is settled in turn, so that rounding cannot hide a smaller leak.
+    # Each pass over the limit is rerun in float64, so that rounding cannot hide a smaller leak.
     settled = []
     for gaps, trial, splits in sorted(found, key=size, reverse=True):
         settled.append((_without_rounding(gaps, partial(rerun, trial, splits)), trial, splits))
@@ -204,7 +207,7 @@ def require_causal(model: OperatorModel, device: torch.device, name: str) -> Non
             found.append(after.gaps(before, earlier, odds=True).nan_to_num(0.0))
         return torch.cat(found)
 
-    # Large logits round coarsely. This check is only for plain leaks, so its limit grows with them.
+    # Large logits round coarsely, and this check is only for gross leaks, so the limit scales.
     limit = REPEATABLE * max(1.0, float(model.forward(text).nan_to_num(0.0, 0.0, 0.0).abs().max()))
     if (found := gaps()).max() > limit and (gap := _without_rounding(found, gaps).max()) > limit:
         require_assumptions(partial(model_logits, model), text, other, name)

@@ -1,4 +1,4 @@
-"""Reading each position's token back from its record. Every position is scored, with no shift."""
+"""Scores the probe, which predicts each position's own token from its record."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ from cl33.measure.protocol import Decoder
 from cl33.measure.tiles import Scan
 from cl33.record import Record
 
-# A position whose token and closest rival have logits this near may count either way: another fp32
-# kernel tips some of a record's floats over a float16 boundary, which moves logits by about this.
+# A target within this of its closest rival's logit is a tie. The record is rounded to float16, so
+# another fp32 kernel can flip that rounding, which moves the probe's logits by about this much.
 TIE_MARGIN = 1e-3
-# Beyond this share ties get no benefit, because a probe that says nothing ties everywhere.
+# Above this share, ties are not allowed for, because a constant probe would tie everywhere.
 MAX_TIED_SHARE = 1e-3
 
 # A decoded row is these sums, and then its predicted ids.
@@ -50,6 +50,7 @@ def decode_rows(probe: Decoder, record: Record, ids: Tensor) -> Sums:
 
 
 def _hits(scan: Scan, targets: Tensor, top: int) -> list[Tensor]:
+    """Returns three top-k indicators for each position: a hit, a clear hit, and a hit or a tie."""
     hit = (scan.top_tokens[:, :top] == targets[:, None]).any(1)
     rival = torch.where(hit, scan.top_logits[:, top], scan.top_logits[:, top - 1])
     tied = (scan.target_logits - rival).abs() <= TIE_MARGIN
@@ -113,6 +114,7 @@ class Decoding:
         return self.rows[:, SUMS.index(name)]
 
     def _accuracy(self, name: str) -> Figure:
+        """The figure's span runs from counting every tie as a miss to counting each as a hit."""
         sure, possible = self._sums(f"{name}_sure").sum(), self._sums(f"{name}_possible").sum()
         few_ties = possible - sure <= max(1, MAX_TIED_SHARE * self.positions)
         span = (float(sure / self.positions), float(possible / self.positions))

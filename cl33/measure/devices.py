@@ -1,4 +1,4 @@
-"""Which device measures, at what precision, and how many rows at once."""
+"""Checks the device, sets true fp32 precision, and chooses the batch size."""
 
 import platform
 import re

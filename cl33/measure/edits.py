@@ -16,7 +16,7 @@ from cl33.record import Edit, Record
 
 
 class Edits:
-    """Makes a cut's edit for some rows of a slice. `emit` gives the record of any of its rows."""
+    """Builds a cut's edit for a batch. `emit` returns the record of any rows of the slice."""
 
     def __init__(self, emit: Callable[[list[int]], Record], rows: int) -> None:
         self.emit, self.rows = emit, rows
@@ -71,10 +71,10 @@ def apply_function(cut: Cut, record: Record) -> Record:
 
 
 def examine(cut: Cut, records: Iterable[Record]) -> str:
-    """Refuses a cut that changes none of the records. Returns a hash for `--resume` to go by.
+    """Refuses a user's cut that changes no record, and returns a hash of the cut for `--resume`.
 
-    It is of the function's file, and of the first record that the function changes. The second
-    notices a change in a value or a helper that the function takes from elsewhere.
+    The hash covers the function's file and its first edited record. The record catches a change in
+    a value or a helper that the function imports.
     """
     for record in records:
         edited = apply_function(cut, record)

@@ -17,7 +17,10 @@ def _widened(value: Any) -> Any:
 
 
 class in_float64(TorchDispatchMode):
-    """Widens each operation, because `model.double()` misses constants and calls of `.float()`."""
+    """Casts each operation's inputs and outputs to float64.
+
+    It is a dispatch mode because `model.double()` misses constants and calls of `.float()`.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Views and in-place writes must reach the real tensor, or a leak through it would be lost.

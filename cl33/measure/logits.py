@@ -1,8 +1,8 @@
-"""The logits of a model's own pass, without holding all of them in memory.
+"""Gets a model's logits as the inputs of its LM head, so that they are never held in full.
 
-The last step of a pass is nearly always one product with a vocabulary-sized matrix. That product is
-put off, and later made a tile at a time. If the model does anything else with its logits, the
-product is made at once, so the result is always that of the model's own code.
+A forward pass nearly always ends in one matmul with a vocabulary-sized matrix. That matmul is
+intercepted, and later run a tile at a time. If the model does anything else with its logits, it is
+run at once, so the result is always that of the model's own code.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from cl33.measure.tiles import AffineHead, Scan, columns, scan_vocabulary
 
-# Two sets of logits are compared in pieces of so many positions.
+# Two sets of logits are compared in chunks of this many positions.
 COMPARED_POSITIONS = 128
 _PRODUCTS = {"matmul", "__matmul__", "mm"}
 _PROPERTIES = {
@@ -81,25 +81,28 @@ class Logits:
         ours, theirs = self.weight, other.weight
         if ours is None or theirs is None or not (ours is theirs or ours.equal(theirs)):
             return False
-        # The binder gives a head that has no bias one of zeros.
+        # The binder represents a missing bias as zeros.
         zeros = ours.new_zeros(len(ours))
         return torch.equal(*(zeros if one is None else one for one in (self.bias, other.bias)))
 
 
 def logits_of(run: Callable[[], Tensor], positions: int, vocab_size: int) -> Logits:
-    """`run` makes a pass, and returns logits for so many positions."""
+    """Calls `run`, a forward pass that returns `positions` × `vocab_size` logits."""
     with _DeferredHead(positions, vocab_size) as mode:
         result = run()
     if id(result) in mode.placeholders and mode.made is None and mode.deferred:
         return mode.deferred
     if mode.deferred and mode.made is None:
-        # Code that we cannot watch, such as TorchScript, may have read the placeholder.
+        # Code that bypasses the mode, such as TorchScript, may have read the placeholder.
         return Logits(run().flatten(0, -2))
     return Logits(mode.real(result).flatten(0, -2))
 
 
 class _DeferredHead(TorchFunctionMode):
-    """Returns a placeholder for the first product that has the shape of the logits."""
+    """Skips the LM head's matmul and returns a placeholder, which may be reshaped but not read.
+
+    It is a function mode because a foreign model's head need not be a module that could be hooked.
+    """
 
     def __init__(self, positions: int, vocab_size: int) -> None:
         super().__init__()
@@ -128,6 +131,7 @@ class _DeferredHead(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def real(self, tensor: Tensor) -> Tensor:
+        """Replaces a placeholder by the real logits, computing them on first use."""
         if self.deferred is None or id(tensor) not in self.placeholders:
             return tensor
         if self.made is None:
@@ -159,7 +163,7 @@ class _DeferredHead(TorchFunctionMode):
 
 
 def _is_query(func: Any) -> bool:
-    """Whether a torch function asks about a tensor's form, and reads none of its values."""
+    """Whether a torch function reads only a tensor's metadata, such as its shape."""
     name = getattr(func, "__name__", "")
     return name in _QUERIES or (name == "__get__" and func.__self__.__name__ in _PROPERTIES)
 

@@ -14,7 +14,7 @@ from cl33.errors import AuditError
 
 
 class ModuleCuts:
-    """`run` makes a native pass over one row of a slice, which has `rows` × `time` positions."""
+    """`run(row)` is a native pass over one row of the slice. It is used to compute means."""
 
     def __init__(self, root: nn.Module, run: Callable[[int], object], rows: int, time: int) -> None:
         self.root, self.run, self.rows, self.time = root, run, rows, time

@@ -1,4 +1,4 @@
-"""How a measurement sees a model or a probe, ours or foreign."""
+"""The interface through which measurements call a model or a probe, ours or foreign."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -20,12 +20,12 @@ class OperatorModel(Protocol):
     context: int
 
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
-        """The ground truth: the emitter really runs, and then `edit` replaces its record."""
+        """Returns logits, (rows, time, vocabulary). `edit` replaces the record in mid-pass."""
 
     def emit(self, ids: Tensor) -> Record: ...
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
-        """The readout alone, for the inner cuts. With `head` it must give `forward`'s logits."""
+        """Runs only the readout, for the inner cuts. Uncut, `head` of it equals `forward`."""
 
     def head(self, features: Tensor) -> Tensor: ...
 
@@ -49,11 +49,11 @@ class Decoder(Protocol):
 
 class BoundProbe(NamedTuple):
     decoder: Decoder
-    emit: Callable[[Tensor], Record]  # Gives the record of some ids as this probe expects it.
+    emit: Callable[[Tensor], Record]  # Maps ids to the record that this probe was trained on.
 
 
 def forward_edited(model: OperatorModel, ids: Tensor, edit: Edit | None) -> Tensor:
-    """Calls `forward`, and refuses the logits of a pass that never made the edit."""
+    """Calls `forward`, and raises if the model never called `edit`."""
     if edit is None:
         return model.forward(ids)
     fired = False

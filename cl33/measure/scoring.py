@@ -89,7 +89,7 @@ class Scorer:
                     results[cut] = logits.losses(ids[:, 1:]).sum(1).cpu().numpy()
                 except torch.OutOfMemoryError:
                     raise
-                except Exception as error:  # It is raised later, to whoever asks for this cut.
+                except Exception as error:  # It is raised later, when this cut is requested.
                     results[cut] = error
         return results
 
@@ -138,6 +138,7 @@ class _Batch:
         return self._read(cut)
 
     def require_effect(self, cut: str, logits: Logits) -> None:
+        """Refuses an inner cut that the model ignores."""
         if torch.equal(logits.features, self._uncut.features):
             raise Unsupported(f"{cut} changes nothing in this model, which may not implement it")
 

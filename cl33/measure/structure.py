@@ -1,4 +1,4 @@
-"""Tests of whether information goes only where it should. Each measures a change in the logits."""
+"""Tests of information flow. Each returns a change in the logits that should be zero."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ SWITCH_POSITIONS = 256
 
 
 def other_text(ids: Tensor, rows: list[int], vocab_size: int) -> Tensor:
-    """Returns a text that differs from these rows at every position: far rows, nudged if equal."""
+    """Returns distant rows of the slice, changed where needed to differ at every position."""
     text, other = ids[rows].long(), ids[[(row + len(ids) // 2) % len(ids) for row in rows]].long()
     return torch.where(other == text, (text + 1) % vocab_size, other)
 
@@ -57,7 +57,7 @@ def swap_gaps(
 
 @torch.no_grad()
 def probe_side_channel(probe: BoundProbe, text: Tensor, other: Tensor) -> Figure:
-    """Decodes a record just after the model emitted it, and again after it read another text."""
+    """Decodes one record twice, running the model on another text in between."""
     record = probe.emit(text)
     fresh = probe_logits(probe.decoder, record)
     probe.emit(other)

@@ -1,4 +1,7 @@
-"""Cross-entropy and the likeliest tokens, from a head that is run one vocabulary tile at a time."""
+"""Computes cross-entropy and top-k over chunks of the vocabulary, to save memory.
+
+Full logits for 4,096 positions and 50,257 tokens take 0.8 GB. A tile of them fits in cache.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,9 +17,9 @@ Head = Callable[[Tensor, slice], Tensor]
 # A tile is (positions, tokens). On a CPU it should stay in cache; a GPU wants few, large kernels.
 CPU_TILE = (1024, 1024)
 GPU_TILE = (8192, 16384)
-# A head with so many inputs spends its time on the product, which runs faster on a larger tile.
+# With this many input features the matmul dominates, and it runs faster on a larger tile.
 WIDE_INPUTS, WIDE_TILE_TOKENS = 1024, 7168
-# Within this magnitude fp32 sums exponentials with no overflow, so no maximum need be taken off.
+# Below this magnitude a sum of exponentials neither overflows nor underflows in fp32.
 SAFE_LOGIT = 60.0
 
 
@@ -25,7 +28,7 @@ class Scan(NamedTuple):
 
     losses: Tensor  # (n,) float64 nats
     target_logits: Tensor  # (n,)
-    top_logits: Tensor  # (n, top), falling
+    top_logits: Tensor  # (n, top), in descending order
     top_tokens: Tensor  # (n, top)
 
 
@@ -40,7 +43,7 @@ class AffineHead:
 
 
 def columns(logits: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-    """Serves as the head of a model whose features are its logits already."""
+    """The identity head, for features that are already logits."""
     return logits[..., vocabulary]
 
 
@@ -59,27 +62,36 @@ def scan_vocabulary(
 
 
 def _scan_tiles(
-    head: Head, features: Tensor, targets: Tensor, tiles: list[slice], top: int, wary: bool = False
+    head: Head,
+    features: Tensor,
+    targets: Tensor,
+    tiles: list[slice],
+    top: int,
+    stable: bool = False,
 ) -> Scan:
-    """Unless it is `wary`, it looks at the first tile's range alone, and at the sums afterwards."""
+    """Scores one block of positions. With `stable`, it subtracts each tile's maximum before exp.
+
+    That costs three more sweeps over each tile, so it is turned on only if the first tile's logits,
+    or the final log-sum-exp, are large enough to overflow.
+    """
     top_logits = features.new_full((len(targets), top), -torch.inf)
     top_tokens = targets.new_full((len(targets), top), -1)
     column = (targets % tiles[0].stop)[:, None]
     sums, picked = [], []
     for tile in tiles:
         logits = head(features, tile)
-        wary = wary or (tile.start == 0 and not _is_safe(logits))
+        stable = stable or (tile.start == 0 and not _is_safe(logits))
         if tile is tiles[-1]:
             column = column.clamp(max=logits.shape[1] - 1)
         picked.append(logits.gather(1, column))
         if top:
             _merge_likeliest(top_logits, top_tokens, logits, tile.start)
-        # The tile is now written over, and another head's may be a view of the caller's logits.
+        # The next step overwrites the tile, and `columns` returns a view of the caller's logits.
         logits = logits if isinstance(head, AffineHead) else logits.clone()
-        sums.append(_log_sum_exp_(logits) if wary else _sum_exp_(logits))
-    totals = torch.stack(sums).logsumexp(0) if wary else torch.stack(sums).double().sum(0).log()
-    if not (wary or _is_safe(totals)):
-        return _scan_tiles(head, features, targets, tiles, top, wary=True)
+        sums.append(_log_sum_exp_(logits) if stable else _sum_exp_(logits))
+    totals = torch.stack(sums).logsumexp(0) if stable else torch.stack(sums).double().sum(0).log()
+    if not (stable or _is_safe(totals)):
+        return _scan_tiles(head, features, targets, tiles, top, stable=True)
     known = (targets >= 0) & (targets < tiles[-1].stop)
     place = (targets // tiles[0].stop).where(known, 0)[:, None]
     target_logits = torch.cat(picked, 1).gather(1, place)[:, 0].where(known, torch.nan)
@@ -87,7 +99,8 @@ def _scan_tiles(
 
 
 def _merge_likeliest(top_logits: Tensor, top_tokens: Tensor, logits: Tensor, start: int) -> None:
-    # Most tiles hold nothing for most positions, and a maximum is cheaper than a sort.
+    # Most tiles change the top-k of few positions, and a maximum is cheaper than a sort.
+    """Updates the running top-k in place with one tile, whose first token is `start`."""
     rows, top = (logits.amax(1) > top_logits[:, -1]).nonzero()[:, 0], top_logits.shape[1]
     if len(rows):
         found = logits[rows].topk(min(top, logits.shape[1]))
@@ -103,12 +116,12 @@ def _is_safe(logits: Tensor) -> bool:
 
 
 def _sum_exp_(logits: Tensor) -> Tensor:
-    """On some CPUs torch's exp takes twice as long as its exp2."""
+    """Returns each row's sum of exp, in place. exp2 is faster than exp on some CPUs."""
     return logits.mul_(math.log2(math.e)).exp2_().sum(1)
 
 
 def _log_sum_exp_(logits: Tensor) -> Tensor:
-    """Takes (n, tokens) of any size, which it writes over, and returns (n,) in float64."""
+    """Returns the log-sum-exp of (n, tokens) as (n,) in float64. It overwrites `logits`."""
     peak = logits.amax(1, keepdim=True)
     # The logits are clamped, because exponentials that underflow are slow on a CPU and add nothing.
     sums = _sum_exp_(logits.sub_(peak).clamp_(min=-SAFE_LOGIT)).double().log() + peak[:, 0]

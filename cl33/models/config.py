@@ -23,7 +23,7 @@ class LMConfig(BaseModel):
     layers: Size = 3
     heads: Size = 4
     mlp_width: Size = 384
-    # If it is set, the model sees each id modulo this. A task hides its answers in the ids so.
+    # If it is set, the model sees each id modulo this. The navigation task hides its labels there.
     visible_ids: Size | None = None
     # These bound the coefficients of Bs. Boosts of order one make the scan chaotic: its gradients
     # drown the emitter's, and only a few steps can be undone in floating point. Small rotations

@@ -22,7 +22,7 @@ from cl33.record import Edit, Record, shuffled_order
 GRADE_FEATURES = 2 * (1 + DIM + COEFFICIENTS)
 # The invariant inner product of two bivectors counts rotations as +1 and boosts as −1.
 PLANE_SIGNS = tuple(algebra.SIGNATURE[i] * algebra.SIGNATURE[j] for i, j in algebra.PLANES)
-# States move slowly, so this weight on their likeness makes attention start out on recent tokens.
+# States change slowly, so weighting their dot product starts attention off on recent tokens.
 INITIAL_NEARNESS = 4.0
 
 
@@ -50,6 +50,7 @@ def causal_backbone(config: LMConfig) -> LlamaModel:
 
 
 def blindfolded(backbone: LlamaModel, config: LMConfig) -> LlamaModel:
+    """Makes the backbone see each id modulo `config.visible_ids`, if that is set."""
     if visible := config.visible_ids:
         backbone.embed_tokens.register_forward_pre_hook(lambda _, ids: ids[0] % visible)
     return backbone
@@ -57,7 +58,7 @@ def blindfolded(backbone: LlamaModel, config: LMConfig) -> LlamaModel:
 
 @dataclass
 class Memory:
-    """What generation carries from one token to the next."""
+    """The cache that generation carries from one token to the next."""
 
     emitter: DynamicCache = field(default_factory=DynamicCache)
     state: Tensor | None = None  # The scan's last state, (rows, blocks, 6).
@@ -184,8 +185,8 @@ class Readout(nn.Module):
         """Returns the queries, keys and values, each (rows, time, blocks, width).
 
         "states" scores by (Ω_q s)ᵀ η (Ω_k s), and averages the states. Trained models make little
-        use of it. "record" scores by the invariant product of Bq and Bk plus the likeness of the
-        two states, and averages Bs too, so that it can fetch an earlier token's operator.
+        use of it. "record" scores by the invariant product of Bq and Bk plus the dot product of
+        the states, and averages Bs too, so that it can fetch an earlier token's operator.
         """
         if self.attention == "states":
             queries = algebra.apply(algebra.generator(record.Bq), states) * self.sharpness
@@ -256,7 +257,7 @@ class OperatorLM(nn.Module):
 
     @contextmanager
     def emitting_once(self, ids: Tensor) -> Iterator[None]:
-        """Inside it, all passes over this same tensor share one run of the emitter."""
+        """Caches the record of this tensor, so that all cuts of a batch share one emitter run."""
         self._shared = ids, self.emitter(ids)
         try:
             yield

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model and its probe: our own classes, or other people's code."""
+"""Chooses how to run a checkpoint: with our own classes, an adapter, or its author's code."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -22,7 +22,7 @@ Emit = Callable[[Tensor], Record]
 
 
 class Binding(Protocol):
-    """One way of giving a checkpoint our protocol, with the evidence for it."""
+    """A checkpoint behind the `OperatorModel` protocol. `evidence` tells the report how."""
 
     model: OperatorModel
     evidence: list[str]
@@ -30,13 +30,13 @@ class Binding(Protocol):
 
     @property
     def module(self) -> nn.Module:
-        """What holds the model's parameters."""
+        """The module that holds the model's parameters."""
 
     @property
     def switch(self) -> Switch | None: ...
 
     def probe(self, file: File, checkpoint: Checkpoint) -> tuple[Decoder, Emit]:
-        """A probe that is not of our making, and what gives it the record of some ids."""
+        """Loads a probe that cl33 did not train, and the function that computes its input."""
 
 
 def bind(file: File, checkpoint: Checkpoint, device: torch.device, settings: Settings) -> Binding:

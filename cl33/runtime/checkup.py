@@ -1,4 +1,4 @@
-"""Binds a checkpoint, its probe and its inner cuts on a small sample, before any long pass."""
+"""Tries a checkpoint, its probe and its inner cuts on a few tokens, before any long pass."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

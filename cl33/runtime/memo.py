@@ -1,4 +1,4 @@
-"""Remembers results, and failures too: fifty claims should not each wait for the same failure."""
+"""A cache of results and of errors, so that fifty claims do not each repeat a failing load."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Memo(dict[Hashable, Any]):
-    """A value that is an exception is raised to whoever asks for it."""
+    """Reading a cached exception with `once` raises it."""
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self:

@@ -1,4 +1,4 @@
-"""Drives a pass over a slice: its batches, its progress, and the sums that it leaves behind."""
+"""Runs a measurement over a slice in batches, with a progress bar, a cache and `--resume`."""
 
 import hashlib
 import sys
@@ -24,11 +24,12 @@ from cl33.runtime.weights import Weights
 
 T = TypeVar("T")
 DECODING = "decoding "
+# In these passes a row's result does not depend on the rest of the slice.
 _ROW_BY_ROW = (NATIVE, OPS_OFF, DECODING + NATIVE)
 
 
 class Passes:
-    """All that one checkpoint has measured on one device, so that nothing is measured twice."""
+    """The cached results of one checkpoint on one device. A pass is one sweep over a slice."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -37,11 +38,11 @@ class Passes:
         self.planned: dict[str, set[str]] = {}  # The cuts that will be asked for, by slice name.
         self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
         self.notes: dict[str, None] = {}
-        self.cut_hashes: dict[tuple[Slice, str], str] = {}  # Of each user's cut, on a slice.
+        self.cut_hashes: dict[tuple[Slice, str], str] = {}  # What `examine` gave for users' cuts.
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
     def one_row_at_a_time(self, rows: Slice) -> "Passes":
-        """Returns other passes of the same weights, in which these rows have no neighbours."""
+        """Returns a separate cache for the same weights, which runs these rows at batch size 1."""
 
         def make() -> Passes:
             single = Passes(self.weights)
@@ -51,12 +52,12 @@ class Passes:
         return self.results.once(("one row at a time", rows), make)
 
     def of(self, rows: Slice, work: str) -> RowSums:
-        """Returns the sums of a pass so far. `work` is a cut, after DECODING for the probe's."""
+        """Returns the per-row sums so far. `work` names the pass: a cut, or DECODING + a cut."""
         return self.results.once((rows, work), lambda: self._open_sums(rows, work))
 
     def _open_sums(self, rows: Slice, work: str) -> RowSums:
         weights, folder = self.weights, None if UNNAMED in work else self.resume_folder
-        # A preview stores its rows as the whole slice's, where they do not depend on other rows.
+        # --quick stores its rows under the whole slice's key, so that the full run can reuse them.
         whole, places = rows.sample_of if rows.sample_of and work in _ROW_BY_ROW else (rows, None)
         key = self._resume_key(whole, work) if folder else {}
         sums = RowSums(len(rows.ids), folder, key, places)
@@ -67,7 +68,7 @@ class Passes:
         return sums
 
     def _resume_key(self, rows: Slice, work: str) -> dict[str, str]:
-        """Names everything that the sums depend on."""
+        """Lists everything that the sums depend on, so that stale ones are never reused."""
         use_true_fp32()
         device = self.weights.device
         key = self.weights.fingerprint(with_probe=work.startswith(DECODING)) | precision()
@@ -118,7 +119,7 @@ class Passes:
     def run(
         self, rows: Slice, missing: set[int], label: str, step: Callable[[list[int]], str]
     ) -> None:
-        """Calls `step` on each batch of the missing rows, and shows the figure that it returns."""
+        """Calls `step` on each batch of the missing rows. It returns text for the progress bar."""
         todo = sorted(missing)
 
         def next_batch(size: int) -> None:
@@ -137,9 +138,9 @@ class Passes:
         measure: Callable[[list[int]], Sums],
         so_far: Callable[[Sums], str] = lambda _: "",
     ) -> Sums:
-        """Returns (rows, values), calling `measure` on each batch that is not done yet.
+        """Returns (rows, values), calling `measure` on each batch that is not cached.
 
-        `so_far` words the running figure, given the mean sums of the rows that are done.
+        `so_far` formats the mean of the finished rows for the progress bar.
         """
         sums = self.of(rows, work)
 
@@ -149,13 +150,13 @@ class Passes:
 
         if missing := sums.missing():
             if work.startswith(DECODING):
-                _ = self.weights.probe  # Inside a pass, the faster products would disguise it.
+                _ = self.weights.probe  # Binding traces F.linear, which a pass may replace.
             self.run(rows, missing, work, step)
         return sums.table()
 
 
 @cache
 def _own_code_sha256() -> str:
-    """A checkout's version number stays the same while its model or measuring code is edited."""
+    """Hashes cl33's source, because editing a checkout does not change its version number."""
     sources = sorted(Path(cl33.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()

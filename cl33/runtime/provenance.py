@@ -1,4 +1,4 @@
-"""What an open bundle has read, bound and resumed so far. A report gives it as its evidence."""
+"""Collects the files, bindings and resumed rows that a run used, for the report."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ class Provenance:
     environment: dict[str, str] = field(default_factory=dict)
 
     def add(self, subject: "Subject") -> None:
-        # These load torch, which a run with no subject does without.
+        # These import torch, which a run that loads no model does not need.
         from cl33.measure import assumptions, decoding
         from cl33.measure.devices import device_name, precision
         from cl33.record import SHUFFLE_SEED

@@ -1,4 +1,4 @@
-"""The release's own scripts as a second witness: their figures, and how ours compare with them."""
+"""Gets figures from the release's own scripts, and compares ours with them."""
 
 from contextlib import suppress
 
@@ -14,9 +14,10 @@ UNITS: dict[str, Unit] = {name: unit for name, (_, unit) in LABELS.items()} | {"
 
 
 class Witness:
-    """The script for a subject's slice. `outputs` receives what it printed, for the report.
+    """Runs the author's script for a subject's slice, at most once.
 
-    It runs if it is `wanted`, or if the subject cannot be bound, and at most once.
+    The script runs if it is `wanted`, or if we cannot bind the model. `outputs` receives what it
+    printed, for the report.
     """
 
     def __init__(self, subject: Subject, outputs: dict[str, str], wanted: bool) -> None:
@@ -66,9 +67,10 @@ class Witness:
         return Figure(max(gaps, key=lambda gap: (gap != gap, gap)), "gap")
 
     def _is_printed(self, name: str, output: str, figures: dict[str, float]) -> bool:
+        """Whether the script's output shows the figure that we computed from its tensors."""
         if name not in LABELS:
             return shows(output, figures[name])
-        # The tensors do not say which condition is the native one, so the labels must not object.
+        # We took the lower loss for the native one, so check that the printed labels agree.
         with suppress(Unsupported):
             low, high = read_figure(output, "native_ppl").span
             if low <= figures["ops_off_ppl"] <= high and not low <= figures["native_ppl"] <= high:

@@ -1,4 +1,4 @@
-"""The subject of a claim: one checkpoint on one device, looking at one slice."""
+"""The subject of a claim: one checkpoint on one device, and the slice it is evaluated on."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,7 +44,7 @@ SAME_NATS = 1e-7
 
 @dataclass(frozen=True)
 class Subject:
-    """Loads its weights when needed, and remembers every pass. Those from `on` share that."""
+    """Loads the weights on first use, and caches every result."""
 
     passes: Passes
     rows: Slice | None = None
@@ -60,6 +60,7 @@ class Subject:
         return cls(Passes(Weights(source, probe, device, settings or Settings())))
 
     def on(self, rows: Slice) -> "Subject":
+        """Returns the same checkpoint on another slice. The two share their weights and cache."""
         return replace(self, rows=rows)
 
     @property
@@ -90,14 +91,14 @@ class Subject:
 
     @property
     def ids(self) -> Tensor:
-        """The slice's ids, once they are known to fit the model."""
+        """The slice's ids, (rows, length), checked against the model's vocabulary and context."""
         rows, model = self.slice, self.model
         if rows.ids.max() >= model.vocab_size:
             raise IntegrityError(
                 f"{rows.name}: holds the id {rows.ids.max()}, beyond the vocabulary of"
                 f" {model.vocab_size:,} in {self.weights.name}"
             )
-        # A foreign model's context is only our reading of its config, so there the model decides.
+        # A foreign model's context is only guessed from its config, so it is not enforced.
         limit = MAX_ROW_LENGTH if self.weights.binding.context_is_a_guess else model.context
         if rows.ids.shape[1] > limit + 1:
             raise IntegrityError(
@@ -107,11 +108,11 @@ class Subject:
         return torch.from_numpy(rows.ids)
 
     def batch(self, rows: list[int]) -> Tensor:
-        """Returns some of the slice's rows, as the model takes them."""
+        """Returns these rows of the slice as int64, on the model's device."""
         return self._once("ids", lambda: self.ids)[rows].to(self.device, torch.int64)
 
     def plan(self, *cuts: str | Edit) -> None:
-        """Adds these cuts to the next pass over this slice, so that they share what they can."""
+        """Adds cuts to the next pass over this slice, so that they share the native pass."""
         names = (cut for cut in cuts if isinstance(cut, str))  # A bare function gets its own pass.
         self.passes.planned.setdefault(self.slice.name, set()).update(names)
 
@@ -136,7 +137,7 @@ class Subject:
         return self.score(cut).perplexity / self.score().perplexity
 
     def _usable(self, name: str) -> str:
-        """Returns the name that a cut's results are kept under, or raises why it has none."""
+        """Checks that the cut applies to this model, and returns its key in the cache."""
         cut = None if name == SWAP else cut_named(name)
         if name != NATIVE and not (cut and cut.module):
             self.weights.require_record()
@@ -160,12 +161,13 @@ class Subject:
             self.require_assumptions()
             cuts = {cut}
             for planned in passes.planned.pop(rows.name, ()):
-                with suppress(Exception):  # It is raised again to whoever asks for that cut.
+                with suppress(Exception):  # It is raised again when that cut is requested.
                     cuts.add(self._usable(planned))
             self._score_pass(cuts)
         return passes.of(rows, cut).table()
 
     def _score_pass(self, cuts: set[str]) -> None:
+        """Scores all the cuts batch by batch. A cut that fails does not stop the others."""
         passes, rows = self.passes, self.slice
         scorer = Scorer(self.model, self.ids, self.device, self.weights.modules)
         sound = [cut for cut in sorted(cuts) if not passes.results.failed((rows, cut))]
@@ -189,7 +191,7 @@ class Subject:
         passes.run(rows, set().union(*missing.values()), label, step)
 
     def decode(self, cut: str | Edit = NATIVE) -> Decoding:
-        """Reads every position back with the probe, from the record under a cut."""
+        """Runs the probe on the record, under a cut, to predict the token at each position."""
         self.weights.require_record()
         with named(cut) as name:
             return self._decoded(self._usable(name))
@@ -235,6 +237,7 @@ class Subject:
         return self.score().bits_per_byte(scored_bytes(self.passes, self.slice))
 
     def stored_top1(self, source: str) -> float:
+        """Returns the top-1 accuracy that the probe's file states for one source."""
         return stored_top1(self.weights.probe_checkpoint, source)
 
     def bypass(self) -> Figure:
@@ -258,7 +261,7 @@ class Subject:
             with self.passes.progress(self.slice, "causality", total, "pass") as progress:
                 return causality.future_leak(self.model, ids, self.device, trials, progress.update)
 
-        # Whoever makes a checkpoint cannot know beforehand which splits its hash will draw.
+        # The seed is the checkpoint's hash, so its author cannot know the splits in advance.
         source = self.weights.source
         seed = crc32((source if isinstance(source, str) else source.sha256).encode())
         self.require_assumptions()
@@ -278,7 +281,7 @@ class Subject:
         )
 
     def probe_side_channel(self) -> Figure:
-        """Returns how far the probe's logits move when the model has since read another text."""
+        """Returns how far the probe's logits move once the model has run on another text."""
         self.require_assumptions(of_probe=True)
         probe = self.weights.probe
         figure = self.passes.fitting(
@@ -289,7 +292,7 @@ class Subject:
         return figure
 
     def switch_gap(self) -> Figure:
-        """Returns how far the model's own ops-off switch is from zeroing Bs."""
+        """Returns the largest logit gap between the model's own ops-off switch and ours."""
         self.weights.require_record()
         if (switch := self.weights.binding.switch) is None:
             raise Unsupported("the model has no ops-off switch of its own")
@@ -297,7 +300,7 @@ class Subject:
         return structure.switch_gap(self.model, switch.logits, self.ids[:, :-1], self.device)
 
     def require_assumptions(self, of_probe: bool = False) -> None:
-        """Refuses a model whose output is not a function of one row's ids."""
+        """Refuses a model whose output is random, stateful, or depends on the rest of the batch."""
         model, probe = self.model, self.weights.probe if of_probe else None
         what = f"{self.weights.name}{' with its probe' * of_probe}"
 
@@ -319,5 +322,5 @@ class Subject:
         return self.batch(rows)[:, :length].contiguous(), other[:, :length].contiguous()
 
     def _once(self, name: str, make: Callable[[], T]) -> T:
-        """Remembers a result of this checkpoint on this slice."""
+        """Caches a result of this checkpoint on this slice."""
         return self.passes.results.once((name, self.slice), make)

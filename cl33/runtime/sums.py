@@ -12,10 +12,10 @@ from cl33.measure.figure import Sums
 
 
 class RowSums:
-    """The sums of one pass. On disk, each row is a line with a checksum.
+    """The per-row sums of one pass. On disk, each row is a line with a checksum.
 
-    The file's name is a hash of `key`, which names everything that the sums depend on. For a
-    sample, `places` gives the number that each of its rows has in the file.
+    The file's name is a hash of `key`, which lists everything that the sums depend on. If the rows
+    are a sample of a slice, `places` gives their indices in that slice.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Runs the inversion battery, the tape and the lens on a subject, among its other passes."""
+"""The inversion, tape and lens studies as functions of a subject, with cached results."""
 
 import numpy as np
 from torch import Tensor
@@ -15,9 +15,9 @@ from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import require_gpt2
 from cl33.studies import inversion, lens, tape
 
-# The lens takes evenly spaced rows of a slice, and at most so many.
+# The lens takes evenly spaced rows of a slice, at most this many.
 LENS_ROWS = 12
-# Its gradient is held against finite differences on the first so many of them.
+# The gradient is checked against finite differences on this many of those rows.
 CHECKED_ROWS = 3
 
 

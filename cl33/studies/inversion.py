@@ -1,4 +1,4 @@
-"""The inversion battery: what a probe's reading is worth. docs/experiments.md has the protocols."""
+"""Measures how much of a text the probe recovers. docs/experiments.md has the protocols."""
 
 from collections.abc import Callable
 

@@ -28,7 +28,7 @@ TOLERANCE, STEPS = 0.05, (1e-2, 1e-3, 1e-4)
 
 
 class _KeepingGradients(TorchFunctionMode):
-    """Records every operation, also inside the `no_grad` that foreign code is run under."""
+    """Enables autograd for each operation, since foreign code may call `no_grad` inside a pass."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "grad" in getattr(func, "__name__", ""):
@@ -63,7 +63,7 @@ class Lens:
             )
 
     def _logits(self, offset: Tensor) -> Any:
-        """`offset` moves each coefficient by so many of its standard deviations."""
+        """`offset` is added to the record, in units of each coefficient's standard deviation."""
         moved = (self.record + offset * self.spread).unbind(2)
         return model_logits(
             self.model, self.text, lambda _: Record(*(one.clone() for one in moved))
@@ -86,7 +86,7 @@ class Lens:
             raise Unsupported(f"the model's code has no gradient: {first_line(error)}") from error
         if not total.isfinite():
             raise AuditError("the model's log-probabilities are not finite")
-        if not gradient.isfinite().all():  # A sound model can give that, as by a root of zero.
+        if not gradient.isfinite().all():  # A sound model can give that, as from sqrt(0).
             raise Unsupported("the model's code has no finite gradient")
         return gradient
 

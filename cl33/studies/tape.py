@@ -14,9 +14,9 @@ MAX_LENGTH = 1024
 PRECISIONS = {"fp32": torch.float32, "float64": torch.float64}
 TOLERATED_ERROR = 1e-3
 START_SEED = 0
-# Products of so many rotors in a row are held against η.
+# Products of this many consecutive rotors are tested for preserving η.
 DRIFT_STEPS = (1, 2, 4, 8, 16, 32)
-# A rotor this near the group, as a share of its size, is off by fp32 rounding alone.
+# A rotor within this relative distance of SO(3,3) is off by fp32 rounding alone.
 ROUNDING = 1e-4
 
 

@@ -108,7 +108,7 @@ def run_tasks(
 
 
 def _settings(task: Task, name: str, seed: int) -> str:
-    """Returns all that one training depends on."""
+    """Returns the settings that one training run depends on, as a cache key."""
     unrelated = {"models", "test_rows", "test_moves", "test_gaps"}
     return f"{task.model_dump_json(exclude=unrelated)} {task.models[name]} {seed}"
 

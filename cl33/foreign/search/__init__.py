@@ -6,7 +6,7 @@ from cl33.errors import AuditError
 
 
 class Unbound(AuditError):
-    """The search failed. `findings` is what it had seen by then, for `cl33 doctor`."""
+    """The search failed. `findings` holds its partial results, for `cl33 doctor`."""
 
     def __init__(self, message: str, findings: dict[str, Any] | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,8 @@
-"""Binds a checkpoint to its own code with no adapter, and says on what evidence."""
+"""Locates the record in an author's model code, so that it can be read and edited by hooks.
+
+The model is taken from the author's script, and one small forward pass is traced. The tensors found
+in the trace are accepted only if our native and ops-off losses then equal the script's.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,8 +33,8 @@ from cl33.measure.edits import ops_off
 from cl33.measure.protocol import Decoder, OperatorModel
 from cl33.record import Record
 
-# Primes, so that rows and positions can be told from other axes. The second pair is for a model
-# that has one of the first among its own sizes.
+# The (rows, positions) of the traced pass. They are primes, so that these two axes can be found by
+# size. The second pair is for a model that has one of the first among its own dimensions.
 TRACE_SIZES = ((7, 13), (11, 17))
 CONTEXT_KEYS = (
     *("context", "context_length", "max_seq_len", "max_position_embeddings", "block_size"),
@@ -40,13 +44,13 @@ LONGEST_TRIED = 1024
 
 
 def context_of(config: dict[str, Any]) -> int:
-    """Guesses the window for cutting text. A frozen slice is run at whatever length it has."""
+    """Guesses the context length from a config. It is used only to cut new text into rows."""
     sizes = {path[-1]: value for path, value in leaves(config) if type(value) is int and value > 6}
     return next((sizes[key] for key in CONTEXT_KEYS if key in sizes), 1024)
 
 
 class FoundBinding:
-    """`findings` is what the search has seen so far, for `cl33 doctor`."""
+    """A foreign model bound by the search. `findings` holds partial results for `cl33 doctor`."""
 
     context_is_a_guess = True
 
@@ -116,11 +120,11 @@ class FoundBinding:
                 *found,
             ]
             return
-        # Taking the ops-off pass for the native one leaves a stream idle, which says the least.
+        # Mistaking the ops-off pass for the native one gives `Ambiguous`, so prefer other errors.
         raise min(problems, key=lambda problem: isinstance(problem, Ambiguous))
 
     def _match_ops_off(self, runner: Runner, truth: Truth, off: list[int]) -> list[str]:
-        """Takes the first choice of streams whose zeroed Bs gives the script's ops-off losses."""
+        """Binds the first candidate record whose zeroed Bs gives the script's ops-off losses."""
         if not off:
             raise AuditError(f"{BOTTLENECK_SCRIPT} prints another perplexity than its losses give")
 
@@ -166,13 +170,16 @@ class FoundBinding:
         ]
 
     def _choices(self, runner: Runner, unchecked: bool) -> Iterator[tuple[Search, Roles, Stages]]:
-        """Yields at least one choice of streams, or raises with the candidates."""
+        """Yields candidates for (Bs, Bq, Bk), or raises if there are none.
+
+        `unchecked` means that no script will confirm the choice, so it must be unambiguous.
+        """
         rows = stored_slice(self.file.tree, ".npy")
         length = min(max(rows.ids.shape[1] - 1, 2) if rows else self.context, LONGEST_TRIED)
         counting = Calls()
         try:
             runner.watched(sample_ids(1, length, runner.vocab_size, runner.device), counting)
-        except AuditError:  # too long for the model, as the slice's own results will say
+        except AuditError:  # The row is too long for the model. Scoring will report that.
             counting.counts.clear()
         problems: list[AuditError | None] = []
         for size in TRACE_SIZES:
@@ -198,6 +205,7 @@ class FoundBinding:
             raise next(filter(None, problems))
 
     def _adopt(self, search: Search, roles: Roles, stages: Stages, stage: Stage) -> list[str]:
+        """Builds the model on the chosen tensors, and returns the evidence for the report."""
         readout, at_once = find_readout(search, roles), is_made_before_use(search.trace, stage)
         self.stages = stages
         self.bound = ForeignModel(search.runner, stage, at_once, readout, self.context)

@@ -16,8 +16,8 @@ from cl33.foreign.search import Ambiguous
 from cl33.foreign.search.runner import Runner, runner_of_forward, sample_ids
 from cl33.foreign.witness.code import SCRIPTS, Code
 
-_READERS = ("from_dict", "from_config")  # what config classes call their own way in
-_ANNOTATED = ""  # among a recipe's keys if the model's signature names its config class
+_READERS = ("from_dict", "from_config")  # Usual names of a config's constructor.
+_ANNOTATED = ""  # Marks a recipe whose config class is named in the model's signature.
 
 Recipe = tuple[Callable[[], Any], set[str]]  # how to build, and the config keys that this uses
 
@@ -63,7 +63,10 @@ def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple
 
 
 def _classes(code: Code, problems: list[str]) -> list[type]:
-    """A file that defines no class, or is a script, is not imported: it might start to run."""
+    """Returns the bundle's classes.
+
+    Scripts and files with no class are skipped, because importing them might start a job.
+    """
     classes = []
     for name, syntax in code.syntax.items():
         if name in SCRIPTS or not any(isinstance(node, ast.ClassDef) for node in ast.walk(syntax)):

@@ -1,4 +1,4 @@
-"""Gives a foreign module our protocol, by acting at the sites that the search found."""
+"""Implements `OperatorModel` for a foreign module, with hooks on the tensors that were found."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -135,6 +135,7 @@ class ForeignModel:
         return list(zip(sites, map(_replacing, results), strict=True))
 
     def _until(self, record: Record, sites: list[Site], hooks: Hooks) -> list[Tensor]:
+        """Runs the readout until it has computed these tensors, and returns copies of them."""
         kept: dict[Site, Tensor] = {}
 
         def keep(site: Site) -> Hook:
@@ -149,7 +150,7 @@ class ForeignModel:
         return [kept[site] for site in sites]
 
     def _readout_pass(self, record: Record, hooks: Hooks) -> Tensor | None:
-        """Runs the model's own pass on blank ids, with the record put in and the emitter idle."""
+        """Runs the model on dummy ids, skipping the emitter's blocks and injecting the record."""
         ids = record.Bs.new_zeros(record.Bs.shape[:2], dtype=torch.int64)
         streams = _putting(self.stage, record)
         try:

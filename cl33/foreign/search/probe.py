@@ -23,9 +23,9 @@ from cl33.models.config import ProbeConfig
 from cl33.models.probe import ACTIVATIONS, Probe
 from cl33.record import Record
 
-# As a share of the largest entry. Rounding to float16 changes a value by up to 5e-4 of itself.
+# Relative to the largest entry. Rounding to float16 changes a value by up to 5e-4 of itself.
 SAME_VALUES = 1.5e-3
-# In nats a position. Another batch size tips a few of the record's floats over a float16 boundary.
+# In nats per position. Another batch size flips the float16 rounding of a few record entries.
 PROBE_AGREEMENT = 1e-3
 NOT_THE_RECORD = f"{READOUT_SCRIPT} feeds the probe something other than the record alone"
 
@@ -33,7 +33,7 @@ NOT_THE_RECORD = f"{READOUT_SCRIPT} feeds the probe something other than the rec
 def probe_from_script(
     model: ForeignModel, stages: Stages, files: list[File]
 ) -> tuple[ReplayedProbe, Stage, str]:
-    """Returns the probe, the stage of the record that it reads, and the evidence for both."""
+    """Returns the probe, the record's tensors that it reads, and the evidence for the report."""
     truth, runner = observe_probe(model.runner.code, files), model.runner
     for logits, row, part in truth.alignments():
         if found := _replayed(model, stages, logits, row, part):
@@ -57,7 +57,7 @@ def probe_from_script(
 def _replayed(
     model: ForeignModel, stages: Stages, logits: Value, row: Tensor, part: slice
 ) -> tuple[ReplayedProbe, Stage, float] | None:
-    """Looks for the record's values among the tensors that led to the logits."""
+    """Finds the probe's inputs, by matching the tensors that led to `logits` with the record."""
     device, positions = model.runner.device, logits.tensor.shape[:-1].numel()
     forms = [
         list(dict.fromkeys([one, *some]))
@@ -100,7 +100,7 @@ def _replayed(
     if (width := sum(map(len, inputs.values()))) < record.shape[1]:
         raise IntegrityError(f"the probe takes {width} inputs; the record has {record.shape[1]}")
     probe = ReplayedProbe(inputs, logits, record.shape[1], device)
-    # In reverse order, so that anything but the record which the script mixed in no longer fits.
+    # The positions are reversed, so that any per-position input besides the record causes a gap.
     with torch.no_grad():
         replayed = probe(record.float().flip(0).to(device)).flip(0).log_softmax(-1).cpu()
     original = logits.tensor.detach().reshape(positions, -1)[part].float().log_softmax(-1)
@@ -111,7 +111,7 @@ def _replayed(
 
 
 def _columns_in(fed: Tensor, record: Tensor) -> Tensor | None:
-    """Returns which of the record's columns each fed column is, or None if one is none of them."""
+    """Returns the index in `record` of each column of `fed`, or None if one has no match."""
     if not 0 < fed.shape[1] <= record.shape[1] or not fed.isfinite().all():
         return None
     nearest = torch.cdist(fed.T, record.T).argmin(1)
@@ -125,7 +125,7 @@ def _columns_in(fed: Tensor, record: Tensor) -> Tensor | None:
 def probe_from_file(
     model: ForeignModel, stages: Stages, checkpoint: Checkpoint
 ) -> tuple[Probe, Stage, str]:
-    """With no script, only two biased layers and a named activation leave nothing to guess."""
+    """Loads a probe that has no script. It must be two biased layers with a named activation."""
     runner, unseen = model.runner, f"there is no {READOUT_SCRIPT}"
     w1, b1, w2, b2 = _layers(checkpoint)
     width = model.emit(sample_ids(1, 8, model.vocab_size, runner.device)).captured().shape[-1]

@@ -1,4 +1,4 @@
-"""Finds in a trace the parts of a foreign readout that the inner cuts and the tiled head need."""
+"""Finds a foreign model's scan, attention and LM head in a trace, for the inner cuts."""
 
 import re
 from collections import defaultdict
@@ -28,10 +28,10 @@ class AffineHead:
 
 @dataclass
 class Readout:
-    """A part is empty or None unless the trace shows that nothing goes round it."""
+    """A part is empty or None unless the trace shows that no path to the logits bypasses it."""
 
-    states: list[Site]  # every tensor by which the scan's results go on
-    attended: list[Site]  # the same for the attention
+    states: list[Site]  # Every output of the scan.
+    attended: list[Site]  # Every output of the attention.
     rotors: tuple[Site, Axes] | None
     head: AffineHead | None
     emitter_blocks: list[nn.Module]
@@ -65,7 +65,7 @@ def _in_memory(search: Search, node: Node) -> bool:
 
 
 def _exits(search: Search, sources: set[Node], closed: set[Node]) -> list[Node]:
-    """Returns the first whole nodes on all paths from the sources that avoid `closed`."""
+    """Returns the first full-sequence node on each path from `sources` that avoids `closed`."""
     exits: list[Node] = []
     reached: set[Node] = set()
     for node in search.trace.nodes:
@@ -76,10 +76,10 @@ def _exits(search: Search, sources: set[Node], closed: set[Node]) -> list[Node]:
 
 
 def _scan_results(search: Search, roles: Roles, states: Node, steps: set[Node]) -> list[Node]:
-    """Returns the states, and whatever else the scan hands on, such as its products of rotors.
+    """Returns the scan's outputs: the states, and any others such as cumulative rotors.
 
-    Replacing these leaves the tower's own view of Bs as it is, unless one of them includes it.
-    A scan that Bs also drives or damps directly is not cut: changing Bs would change that too.
+    The list is empty if replacing them would change more than the scan. That is so if one of them
+    also carries Bs directly, or if Bs drives the states other than through the rotors.
     """
     results = [states]
     for node in sorted((one for one in steps if one.axes), key=lambda one: -one.index):
@@ -101,7 +101,7 @@ def _attention_results(search: Search, roles: Roles, width: int) -> list[Node]:
     met = sorted((roles.Bk.moves.keys() & roles.Bq.moves) - stacked, key=lambda node: node.index)
     memories = {node for node in met if _in_memory(search, node)}
     kernels = [one for one in met if one.site.place[0] in ATTENTION_KERNELS and one not in memories]
-    # An attention with no softmax is known by its output: the first that Bk alone spreads into.
+    # With no softmax, take the first tensor in which Bk alone affects other positions.
     beyond = trace.descendants([*memories, *kernels, *(node for node in met if node.operand)])
     inside = (roles.Bk.spreads - stacked) | {node for node in met if not node.axes}
     for node in (one for one in met if one in roles.Bk.spreads and one not in beyond):
@@ -120,7 +120,7 @@ def _attention_results(search: Search, roles: Roles, width: int) -> list[Node]:
 
 
 def _applied_rotors(trace: Trace, matrices: list[Node]) -> Node | None:
-    """Returns the last rotors among these, unless the code bends or damps them before it scans."""
+    """Returns the last rotors among `matrices`, unless the code alters them before the scan."""
     rotors = max(filter(is_rotor, matrices), key=lambda node: node.index, default=None)
     later = trace.descendants([rotors]) & set(matrices) - {rotors} if rotors else set()
     bent = any(node.value is not None and node.value.shape[-2:] == (DIM, DIM) for node in later)
@@ -157,10 +157,10 @@ def _zero(tensor: Tensor) -> None:
 
 
 def _emitter_blocks(search: Search, record_index: int) -> list[nn.Module]:
-    """Returns the modules that end before the record and keep their input's shape.
+    """Returns the modules that run before the record exists and preserve their input's shape.
 
-    A pass that is given the record can skip these, and a second pass can replay them. A site is
-    found by counting the calls at its place, so no later place may have been reached by then.
+    A pass with an injected record can skip these. Sites are identified by call counts, so a module
+    is left out if skipping it could change the count of a later site.
     """
     runner = search.runner
     trace = Trace(search.trace.ids, str(runner.code.folder))

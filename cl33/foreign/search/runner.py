@@ -75,6 +75,8 @@ def runner_of_forward(module: nn.Module, code: Code, device: torch.device) -> Ru
     looked_up: list[Tensor] = []
 
     class Lookups(torch.overrides.TorchFunctionMode):
+        """Finds the embedding table, which may be indexed without an `nn.Embedding`."""
+
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
             held = list(tensors_in((args, kw)))
             if any(one.numel() == ids.numel() and not one.is_floating_point() for one in held):

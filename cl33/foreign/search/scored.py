@@ -1,4 +1,4 @@
-"""Makes a script's recorded calls on any ids, and takes the logits where the script scores them."""
+"""Replays a script's recorded calls on new ids, and captures the logits that it would score."""
 
 from typing import Any, NamedTuple
 

@@ -1,7 +1,7 @@
-"""Takes the model from the bottleneck script, with the calls that the script makes on it.
+"""Extracts the model from the bottleneck script, with the calls that the script makes on it.
 
-The script has already run to its end once, and left the losses to reproduce. By then it may have
-damaged its model, so it is run again here, and stopped in its native pass.
+A first run of the script gave the losses to reproduce, but may have left its model ablated. So the
+script is run again here, and stopped during its native pass.
 """
 
 from collections.abc import Iterator
@@ -89,7 +89,7 @@ def _imitate(
 
 
 def check_loading(imitation: Imitation, truth: Truth) -> str:
-    """Says what `strict=False` passed over. A missing parameter that matters is an error."""
+    """Lists the keys that `strict=False` skipped, and raises if a missing parameter is used."""
     runner, loads = imitation.runner, imitation.loads
     missing = {key: one for load in loads for key, one in load.missing_parameters.items()}
     for key, parameter in missing.items():

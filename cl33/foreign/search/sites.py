@@ -1,4 +1,4 @@
-"""Addresses for the tensors inside someone else's forward pass, and a way to act at them."""
+"""Names the intermediate tensors of a foreign forward pass, and runs hooks on them."""
 
 import sys
 from collections import Counter, defaultdict
@@ -24,7 +24,7 @@ Hook = Callable[[Tensor], None]
 
 
 class Site(NamedTuple):
-    """One tensor of one operation. It names no class or variable, and holds at any input size."""
+    """An input or output of one torch call, identified by its call stack and call count."""
 
     place: Place
     occurrence: int
@@ -43,7 +43,11 @@ class Site(NamedTuple):
 
 
 class Calls(TorchFunctionMode):
-    """Counts how often one pass runs each operation at each place."""
+    """Counts the torch calls at each call stack during one forward pass.
+
+    It is a function mode because the record need not be any module's output, so module hooks could
+    miss it.
+    """
 
     ends_with: type[BaseException] = Stop
 
@@ -114,14 +118,14 @@ class Intercept(Calls):
 
 
 class Axes(NamedTuple):
-    """Where a tensor keeps its rows and its positions. Equal axes mean that they share one."""
+    """The batch and time axes of a tensor. They are equal if the two are flattened together."""
 
     row: int
     time: int
 
     @classmethod
     def find(cls, shape: torch.Size, rows: int, time: int) -> "Axes | None":
-        """Needs prime sizes. Returns None for one step of a loop, or if two axes are time."""
+        """Finds them by their prime sizes. Returns None unless exactly one axis is time."""
         timed = [axis for axis, size in enumerate(shape) if size and size % time == 0]
         if len(timed) != 1 or shape[timed[0]] % time**2 == 0:
             return None

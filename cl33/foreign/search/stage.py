@@ -1,4 +1,7 @@
-"""Chooses which form of each stream is the record: a head's output may be scaled or bounded."""
+"""Chooses the tensors that count as the record, since a stream may be scaled or squashed.
+
+Each version of a stream is called a form, and a stage is one form of each of the three.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +21,7 @@ class Stage(NamedTuple):
 
 @dataclass
 class Stages:
-    """`handed_over` are those that the code's own functions return or take, the preferred first."""
+    """`handed_over` has the stages that one function takes or returns together, best first."""
 
     default: Stage
     handed_over: dict[Stage, str]
@@ -29,13 +32,13 @@ class Stages:
         return len(self.handed_over) == 1 or all(len(forms) == 1 for forms in self.forms)
 
     def in_order(self) -> list[Stage]:
-        """Returns the stages to hold against the script's ops-off, which tells only about Bs."""
+        """Returns the stages to test against the script's ops-off, which identifies only Bs."""
         others = [self.default._replace(Bs=form) for form in self.forms[0]]
         return list(dict.fromkeys([self.default, *self.handed_over, *others]))
 
 
 def _forms(candidate: Candidate) -> list[Node]:
-    """Views share their values, so the first node in each memory stands for them all."""
+    """Returns one node for each storage, latest first. Views of a storage hold the same values."""
     first = {node.memory: node for node in reversed(candidate.forms)}
     return sorted(first.values(), key=lambda node: -node.index)
 

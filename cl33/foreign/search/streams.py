@@ -1,6 +1,6 @@
-"""Finds the record in a trace, and tells Bs, Bq and Bk apart by what each one moves.
+"""Finds the record in a trace, and identifies Bs, Bq and Bk by perturbing each candidate.
 
-No score and no expected figure enters: only shapes, the graph, and the effect of a nudge.
+It uses only shapes, the graph and the perturbations' effects, and never an expected figure.
 """
 
 import re
@@ -69,13 +69,13 @@ class Stream(NamedTuple):
 
 @dataclass(eq=False)
 class Candidate:
-    """A head's output, or a third of one, and what a nudge to it does."""
+    """A tensor, or a third of one, that may be a stream, and what perturbing it changes."""
 
     root: Node
     part: Part | None = None
-    moves: dict[Node, Tensor] = field(default_factory=dict)  # of a whole node, the columns
-    spreads: set[Node] = field(default_factory=set)  # moved at positions that were not nudged
-    # Where its values lie before they become matrices: scaled, bounded, stacked or split.
+    moves: dict[Node, Tensor] = field(default_factory=dict)  # Which columns changed.
+    spreads: set[Node] = field(default_factory=set)  # Nodes that changed at other positions.
+    # Its scaled, squashed, stacked or split versions, before they become matrices.
     forms: dict[Node, Stream] = field(default_factory=dict)
 
     @property
@@ -136,7 +136,7 @@ class Search:
         self.considered: dict[str, None] = {}
 
     def choices(self, unchecked: bool) -> Iterator[Roles]:
-        """Yields ways to assign the streams. If `unchecked`, only those that need no script."""
+        """Yields assignments of Bs, Bq and Bk. With `unchecked`, the scan must be unambiguous."""
         leaky = []
         for candidates in self._candidate_sets():
             for candidate in candidates:
@@ -149,22 +149,22 @@ class Search:
                     self._find_forms(roles)
                     roots = [candidate.root for candidate in roles]
                     if self.bypassed(self.trace.ancestors(roots).intersection(self.sized), roots):
-                        leaky.append(roles)  # a tensor of the record's size goes round them
+                        leaky.append(roles)  # A tensor of the record's size bypasses them.
                     else:
                         yield roles
         yield from leaky
 
     def bypassed(self, sources: list[Node] | set[Node], gates: list[Node]) -> bool:
-        """Whether anything leads from these nodes to the logits except through the gates."""
+        """Whether a path from `sources` reaches the logits without passing through `gates`."""
         return self.output in self.trace.descendants(sources, gates)
 
     def carried(self, scan: Candidate, others: list[Candidate]) -> list[Node]:
-        """Returns the nodes in which this candidate alone reaches other positions, by matrices."""
+        """Returns the nodes after the rotors in which only `scan` affects other positions."""
         alone = scan.spreads.difference(*(other.moves for other in others if other is not scan))
         return sorted(alone & self.from_matrices, key=lambda node: node.index)
 
     def _unmark_partial_nodes(self, long_counts: Counter[Place]) -> None:
-        """Takes the axes from nodes that only seem to hold (rows, time, ...)."""
+        """Clears `axes` on nodes whose shape only looks like (rows, time, ...)."""
         trace, changed = self.trace, self.trace.ids.clone()
         changed[1, -1] = (changed[1, -1] + 1) % self.runner.vocab_size
         for node in trace.nodes:
@@ -179,8 +179,11 @@ class Search:
                 node.axes = None
 
     def _candidate_sets(self) -> Iterator[list[Candidate]]:
-        """First after the last learned layer before the matrices, then anywhere: a memory may
-        put the record through layers of its own."""
+        """Yields groups of tensors of equal width that could be the three streams.
+
+        It looks first after the last learned layer before the rotors. Then it looks everywhere,
+        because a memory may pass the record through layers of its own.
+        """
         trace, tried = self.trace, []
         emitter = trace.ancestors(node for node in self.to_matrices if node.operand)
         for pool in ([node for node in self.sized if node not in emitter], self.sized):
@@ -239,7 +242,7 @@ class Search:
                     candidate.spreads.add(node)
 
     def _without_gates(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Two heads that make one stream, such as a value and its gate, count as the first."""
+        """Drops a candidate that feeds the same stream as an earlier one, as a gate does."""
         width = self.trace.width(candidates[0].root)
         shared = [one for one in self.to_matrices if self.trace.width(one) == width]
         kept: list[Candidate] = []

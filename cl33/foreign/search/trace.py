@@ -1,4 +1,4 @@
-"""One small forward pass as a graph of everything that was computed from the tokens."""
+"""Traces one small forward pass into a graph of every tensor that depends on the ids."""
 
 import sys
 from collections import Counter
@@ -28,10 +28,10 @@ class Node:
     parents: list["Node"]
     value: Tensor | None  # a copy; None for a write into part of a tensor
     memory: Memory
-    axes: Axes | None = None  # set if the node is whole: it holds every position once
+    axes: Axes | None = None  # Set on a full-sequence node, which holds each position once.
     constants: list[Tensor] = field(default_factory=list)  # a product's weight and bias
-    operand: Site | None = None  # of a product with learned weights: its other input
-    names: set[str] = field(default_factory=set)  # of the variables that held it
+    operand: Site | None = None  # The input of a matmul with learned weights.
+    names: set[str] = field(default_factory=set)  # The variables that held it.
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Trace(Calls):
         self.boundaries: list[Boundary] = []
         self._latest: dict[tuple[Any, ...], Node] = {}
         self._writes: dict[int, list[Node]] = {}
-        self._alive: list[Tensor] = []  # so that no address is used twice
+        self._alive: list[Tensor] = []  # Kept alive, so that no address is reused.
         self._watching = True
         self._add(Site(("ids", ()), 0, False, 0), [], ids)
 
@@ -81,18 +81,18 @@ class Trace(Calls):
         return self._latest.get(_identity(tensor)) or self._last_write(tensor)
 
     def view(self, node: Node, value: Tensor | None = None) -> Tensor:
-        """Returns a whole node's value as (rows, time, width)."""
+        """Returns a full-sequence node's value as (rows, time, width)."""
         assert node.axes and node.value is not None
         tensor = node.value if value is None else value
         return node.axes.view(tensor, self.rows, self.time).flatten(2)
 
     def width(self, node: Node) -> int:
-        """Returns the floats that a whole node holds for each position, and 0 for any other."""
+        """Returns a full-sequence node's floats per position, and 0 for any other node."""
         whole = node.axes and node.value is not None and node.value.is_floating_point()
         return node.value.numel() // self.ids.numel() if whole and node.value is not None else 0
 
     def descendants(self, sources: Iterable[Node], avoiding: Iterable[Node] = ()) -> set[Node]:
-        """Includes the sources themselves."""
+        """Returns the sources and all that depends on them, by paths outside `avoiding`."""
         blocked = set(avoiding)
         reached = set(sources) - blocked
         for node in self.nodes:
@@ -101,7 +101,7 @@ class Trace(Calls):
         return reached
 
     def ancestors(self, targets: Iterable[Node]) -> set[Node]:
-        """Excludes the targets themselves, unless one leads to another."""
+        """Returns all that the targets depend on."""
         reached = {parent for target in targets for parent in target.parents}
         for node in reversed(self.nodes):
             if node in reached:
@@ -137,7 +137,7 @@ class Trace(Calls):
             node = self._add(Site(*call, False, slot), parents, tensor)
             if name in PRODUCTS and len(parents) == 1:
                 operand = read.index(parents[0])
-                if inputs[operand].shape[-1] not in (COEFFICIENTS, DIM):  # else it is algebra
+                if inputs[operand].shape[-1] not in (COEFFICIENTS, DIM):  # Not a 6 × 6 product.
                     node.operand = Site(*call, True, operand)
                     node.constants = inputs[:operand] + inputs[operand + 1 :]
         return result

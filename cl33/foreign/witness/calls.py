@@ -1,8 +1,8 @@
-"""Records the calls by which a script takes one batch from ids to logits, to make them again.
+"""Records the calls that a script makes to get from ids to logits, so they can be replayed.
 
-A step is the outermost call that is handed the batch's ids, or something that an earlier step
-made. It may be a function of the script, a method of the model, or one torch operation. What
-happens inside a step is not recorded: the author's own code runs there every time.
+A step is an outermost call that receives the batch's ids or an earlier step's result: a function of
+the script, a method of the model, or one torch operation. Nothing inside a step is recorded, so a
+replay runs the author's own code.
 """
 
 import copy
@@ -21,7 +21,7 @@ from cl33.foreign.witness.observer import LOSS_OPERATIONS, MODULE_CALL, Batch, L
 from cl33.foreign.witness.tensors import Placeholder, Stop, mapped, moved, name_of, tensors_in
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
-# The first size that these are given is taken for the number of rows, if it equals it.
+# If the first size passed to one of these equals the batch size, it is replayed as the batch size.
 _SHAPING = {"view", "reshape", "expand", "zeros", "ones", "full", "new_zeros", "new_ones"}
 
 
@@ -87,9 +87,9 @@ class CallRecorder(LossObserver):
         self._attributes: dict[nn.Module, dict[str, Any]] = {}
 
     def programs(self) -> list[list[Step]]:
-        """The steps that the logits derive from; then these with the calls made around them.
+        """Returns two step lists: those that the logits depend on, then those plus nearby calls.
 
-        Such a call gets no tensor, but may matter: it might reset a memory before each batch.
+        A nearby call receives no tensor but may matter, for example by resetting a memory.
         """
         programs = []
         for needed in (set(self.steps[-1:]), set(self.steps[self._pass_start :])):
@@ -213,7 +213,7 @@ class CallRecorder(LossObserver):
         whole, dtype = self.ids[list(self.target.rows)], tensor.dtype
         if tensor.equal(whole[:, : self.target.length].to(dtype)):
             return Variable("ids", lambda ids, _: ids.to(dtype))
-        # A model is given no targets by us, so the last one of each row is a placeholder.
+        # A replay has no real targets, so the last one of each row is a placeholder.
         targets = self.targets(self.target).to(dtype)
         if tensor.equal(targets):
             return Variable("targets", lambda ids, _: ids.roll(-1, 1).to(dtype))

@@ -54,7 +54,7 @@ def stored_slice(tree: Tree, suffix: str) -> Slice | None:
     name = RELEASE_SLICES[suffix] if RELEASE_SLICES[suffix] in names else next(iter(names), "")
     try:
         return read_slice(tree.verified(name), name)
-    except AuditError:  # the slice's own results say what is wrong with it
+    except AuditError:  # The slice's own tests report the fault.
         return None
 
 
@@ -127,7 +127,7 @@ def follow(
                 *managers,
             ):
                 stack.enter_context(manager)  # type: ignore[arg-type]
-            # What a script leaves to chance differs between our two runs of it, and so is noticed.
+            # Our two runs of a script get different seeds, so that any randomness is detected.
             torch.default_generator.manual_seed(1 if on_load else 0)
             try:
                 with without_initialising(), observer:
@@ -173,7 +173,10 @@ def _mapped_load(load: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Adopting(TorchFunctionMode):
-    """Gives a parameter the file's mapped tensor. A copy would be a second model in memory."""
+    """Makes loading alias the memory-mapped tensors, since a copy would double the memory.
+
+    It is a function mode because the script calls `load_state_dict` itself, without `assign`.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.copy_ and isinstance(args[0], nn.Parameter):

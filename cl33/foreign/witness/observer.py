@@ -1,7 +1,7 @@
-"""Reads what a script measures from the tensors that it computes, whatever it prints.
+"""Recovers a script's results from the tensors that it computes, whatever it prints.
 
-A script must look its tokens up in a table, and must at some point turn logits into losses or
-predictions. Those two moments are all that is watched, so the script's structure does not matter.
+Every script looks its tokens up in an embedding table, and later turns logits into losses or
+predictions. Only those two operations are watched, so the script's structure does not matter.
 """
 
 import traceback
@@ -53,7 +53,10 @@ def next_token_losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class Observer(TorchFunctionMode):
-    """Follows which rows of `ids`, (rows, length), a script is reading."""
+    """Tracks which rows of `ids`, (rows, length), a script is reading.
+
+    It is a function mode because the script runs unchanged and offers nothing to hook.
+    """
 
     operations: set[str]
 
@@ -157,7 +160,7 @@ class LossObserver(Observer):
             self.finish_batch()
 
     def finish_batch(self) -> None:
-        """Files the losses so far. They are sorted, as a script may score in any order."""
+        """Stores the batch's losses, sorted, since a script may score positions in any order."""
         pieces, self._pieces = self._pieces, []
         if pieces and self.batch:
             losses, known = torch.cat(pieces).sort().values, self.losses.setdefault(self.batch, [])

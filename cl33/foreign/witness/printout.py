@@ -1,4 +1,4 @@
-"""Reads figures from a script's output, whose format is unknown. In any doubt it reads none."""
+"""Parses figures from a script's output, whose format is unknown. If in doubt, it raises."""
 
 import re
 from collections.abc import Iterator, Sequence

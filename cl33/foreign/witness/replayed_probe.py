@@ -1,4 +1,4 @@
-"""A probe that is the readout script's own operations, run again from the record onwards."""
+"""Runs a foreign probe by replaying the torch operations of the readout script."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from cl33.foreign.witness.tensors import PRODUCTS, REARRANGEMENTS
 
 
 class Path(NamedTuple):
-    """Recorded operations, in order. They ran on `positions` positions, and again take as many."""
+    """A recorded sequence of operations, which must be replayed on `positions` positions."""
 
     operations: list[Value]
     end: Value
@@ -57,7 +57,7 @@ class ReplayedProbe:
         path = Path.between(list(inputs), logits, positions)
         variable = {*inputs, *path.operations}
         self.layers = [value.name for value in path.operations if value.name not in REARRANGEMENTS]
-        # The features are the last product's input, unless something goes round that product.
+        # The features are the last matmul's input, unless some path bypasses that matmul.
         products = [value for value in path.operations if value.name in PRODUCTS]
         self.features = next(
             (one for last in products[-1:] for one in last.inputs if one in variable), logits

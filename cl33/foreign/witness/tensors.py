@@ -18,7 +18,7 @@ REARRANGEMENTS = {
 
 
 class Stop(BaseException):
-    """Ends a pass early. It is no Exception, which the code that it passes through might catch."""
+    """Ends a pass early. It is not an `Exception`, so that foreign code does not catch it."""
 
 
 class Placeholder:

@@ -17,7 +17,7 @@ from cl33.foreign.witness.observer import Batch, LossObserver, next_token_losses
 from cl33.foreign.witness.printout import read_figure, shows
 from cl33.foreign.witness.probe_calls import ProbeRecorder, Value
 
-# The largest mean difference from the script's losses, in nats a token, at which a binding stands.
+# A binding is accepted if its losses are this close to the script's, in mean nats per token.
 AGREEMENT = 1e-4
 COMPARED_BATCHES = 4
 SEARCHED_ROWS = 6
@@ -27,7 +27,7 @@ Pass = Callable[[Tensor], Tensor]
 
 @dataclass
 class Truth:
-    """What the script computed. A condition is one of the ways in which it scored every batch."""
+    """The script's losses. A condition is one way of scoring every batch, such as ops-off."""
 
     sample: Slice
     losses: dict[Batch, list[Tensor]]  # sorted, for each condition
