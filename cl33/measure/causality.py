@@ -4,6 +4,7 @@ That position is called a split. The changed text keeps its length, because a sh
 on other kernels and so round differently.
 """
 
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -164,7 +165,8 @@ def _without_rounding(gaps: Tensor, measure: Callable[[], Tensor]) -> Tensor:
     if not REPEATABLE < gaps.max() <= MAX_ROUNDING:
         return gaps
     try:
-        with in_float64():
+        # torch warns that some fused kernels do not take a float64 input with fp32 weights.
+        with in_float64(), warnings.catch_warnings(action="ignore"):
             return measure()
     except torch.OutOfMemoryError:
         raise
