@@ -71,6 +71,5 @@ def without_local_paths(report: Report, config: pytest.Config, bundle: Bundle) -
     names = {bundle.ledger_path.parent: "…", bundle.tree.folder: bundle.name}
     if (peer := Path(config.option.peer or ".").expanduser()).is_absolute():
         names[peer] = f"…/{peer.name}"
-    kept = {"passage", "command"}  # One is the slice's own text, and the other has no such path.
-    cleaned = without_folders(report.model_dump(exclude=kept), names)
-    return Report.model_validate(cleaned | report.model_dump(include=kept))
+    cleaned = without_folders(report.model_dump(exclude={"passage"}), names)
+    return Report.model_validate(cleaned | {"passage": report.passage})  # It is the slice's text.

@@ -60,14 +60,6 @@ def probe_beside(ckpt: Path) -> Path:
     return found[0]
 
 
-def require_own_files(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = [path.resolve() for path in filter(None, inputs)]
-    for path in filter(None, outputs):
-        if path.resolve() in taken or path.is_dir():
-            raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
-        taken.append(path.resolve())
-
-
 def file_or_hub_name(typed: str) -> File | str:
     is_file = Path(typed).is_file() or typed.endswith(WEIGHT_SUFFIXES)
     return File.loose(Path(typed)) if is_file else typed

@@ -41,16 +41,6 @@ class Passes:
         self.cut_hashes: dict[tuple[Slice, str], str] = {}  # What `examine` gave for users' cuts.
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
-    def one_row_at_a_time(self, rows: Slice) -> "Passes":
-        """Returns a separate cache for the same weights, which runs these rows at batch size 1."""
-
-        def make() -> Passes:
-            single = Passes(self.weights)
-            single.resume_folder, single._batch_sizes = None, {rows.ids.shape[1]: 1}
-            return single
-
-        return self.results.once(("one row at a time", rows), make)
-
     def of(self, rows: Slice, work: str) -> RowSums:
         """Returns the per-row sums so far. `work` names the pass: a cut, or DECODING + a cut."""
         return self.results.once((rows, work), lambda: self._open_sums(rows, work))
