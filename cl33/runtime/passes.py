@@ -34,7 +34,6 @@ class Passes:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.results = Memo()
-        self.resume_folder = weights.settings.resume
         self.planned: dict[str, set[str]] = {}  # The cuts that will be asked for, by slice name.
         self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
         self.notes: dict[str, None] = {}
@@ -46,7 +45,7 @@ class Passes:
         return self.results.once((rows, work), lambda: self._open_sums(rows, work))
 
     def _open_sums(self, rows: Slice, work: str) -> RowSums:
-        weights, folder = self.weights, None if UNNAMED in work else self.resume_folder
+        weights, folder = self.weights, None if UNNAMED in work else self.weights.settings.resume
         # --quick stores its rows under the whole slice's key, so that the full run can reuse them.
         whole, places = rows.sample_of if rows.sample_of and work in _ROW_BY_ROW else (rows, None)
         key = self._resume_key(whole, work) if folder else {}
