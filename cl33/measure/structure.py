@@ -62,7 +62,8 @@ def probe_side_channel(probe: BoundProbe, text: Tensor, other: Tensor) -> Figure
     fresh = probe_logits(probe.decoder, record)
     probe.emit(other)
     gap = float(fresh.gaps(probe_logits(probe.decoder, record)).max())
-    return gap_figure(gap, "the first row" if len(text) == 1 else f"the first {len(text)} rows")
+    covered = "the first row" if len(text) == 1 else f"the first {len(text)} rows"
+    return gap_figure(gap, covered, "the probe's output depends on the text last read")
 
 
 @torch.no_grad()

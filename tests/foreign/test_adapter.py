@@ -64,5 +64,7 @@ def test_a_faulty_adapter_is_never_a_pass(foreign, adapter, old, new, row, verdi
         rewrite(
             adapter, "return probe", "return lambda x: probe(x) + probe_input[-1].reshape(-1, 1)"
         )
-    found = audit(foreign, "--trust-code", f"--adapter={adapter}", "-k", f"{row}-at_").rows[row]
+    found = audit(foreign, "--trust-code", f"--adapter={adapter}", "-k", f"foreign-{row}-").rows[
+        row
+    ]
     assert found["verdict"] == verdict and cause in found["detail"]
