@@ -142,3 +142,44 @@ def test_the_headline_claims_come_first(mine):
     ids = audit(mine, "--device=cpu", "--collect-only", "-q").out.splitlines()
     modules = list(dict.fromkeys(re.findall(r"test_(\w+)\.py::", "\n".join(ids))))
     assert modules[:3] == ["bottleneck", "transcript", "grid"] and "-floor-" in ids[0]
+
+
+MEDDLING = """
+import pytest, torch
+from cl33.api import CLAIM_1, claim, measured
+
+@claim("mine.meddles", CLAIM_1)
+def test_meddles(subject):
+    model, probe = subject.model, subject.probe
+    undo = {change}
+    figure = subject.score().perplexity
+    {ending}
+    assert measured(figure) > 0
+"""
+HOOK = "model.readout.register_forward_hook(lambda module, inputs, output: 0.5 * output)"
+
+
+@pytest.mark.parametrize(
+    ("change", "ending", "left"),
+    [
+        (HOOK, "undo.remove()", None),
+        (HOOK, "", "a hook on model.readout"),
+        ("model.head_bias.data[:9].add_(5)", "", "model.head_bias"),
+        ("probe.output.bias.data[:9].add_(50)", "", "probe.output.bias"),
+        ("torch.nn.modules.module.register_module_forward_hook(lambda *_: None)", "", "global"),
+    ],
+)
+def test_a_users_claim_cannot_change_the_model_for_later_ones(tiny, tmp_path, change, ending, left):
+    folder = own_tests(tmp_path, MEDDLING.format(change=change, ending=ending))
+    first = (
+        "def pytest_collection_finish(session): session.items.sort(key=lambda i: i.name[5] != 'm')"
+    )
+    (folder / "conftest.py").write_text(first)
+    result = audit(tiny, folder, "--device=cpu", "-k", "meddles or native or total-top1")
+    rows, code = result.rows, result.code
+    assert rows["native"]["verdict"] == rows["total-top1"]["verdict"] == "pass"
+    meddler = rows["mine.meddles"]
+    if left:
+        assert (code, meddler["verdict"]) == (1, "error") and left in meddler["detail"]
+    else:
+        assert code == 0 and meddler["measured"] > 1.1 * rows["native"]["measured"]

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from cl33 import paths
 from cl33.audit.assertions import RUNNING, Expected
 from cl33.audit.cases import Case
 from cl33.audit.collection import item_case, pass_key
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
 
 _EXPECTED = pytest.StashKey[Expected]()
+_GUARD = pytest.StashKey[Any]()
 PASSAGE_TOKENS = 192
 
 
@@ -51,8 +53,17 @@ def claim_case(request: pytest.FixtureRequest) -> Iterator[Case]:
         if not torch.cuda.is_available():
             raise NoGpu("no GPU", _use_item_location=True)
         take_a_gpu(request.config)
+    case, bundle = expected.case, request.config.stash[STATE].bundle
+    if case.entry.checkpoint:  # Cases come grouped, so one model in memory is enough.
+        bundle.unload_all_but(case.entry.checkpoint, case.device)
+        if not request.path.resolve().is_relative_to(paths.CLAIMS.resolve()):
+            from cl33.audit.guard import GuardedSubject
+
+            guard = GuardedSubject(bundle.subject(case.entry.checkpoint, device=case.device))
+            request.node.stash[_GUARD] = guard
+            request.addfinalizer(guard.restore)
     token = RUNNING.set(expected)
-    yield expected.case
+    yield case
     RUNNING.reset(token)
 
 
@@ -71,16 +82,16 @@ def rows(bundle: Bundle, claim_case: Case) -> Slice:
 
 
 @pytest.fixture
-def subject(pytestconfig: pytest.Config, bundle: Bundle, claim_case: Case) -> "Subject":
+def subject(request: pytest.FixtureRequest, bundle: Bundle, claim_case: Case) -> "Subject":
     """The entry's checkpoint on the item's device, looking at the entry's slice."""
     entry, device = claim_case.entry, claim_case.device
     if entry.checkpoint is None:
         raise AuditError(f"rows.{claim_case.key}: {entry.claim} needs a checkpoint")
-    bundle.unload_all_but(entry.checkpoint, device)  # Cases come grouped, so one model is enough.
     found = bundle.subject(entry.checkpoint, entry.slice, device)
     if entry.slice:
-        found.plan(*pytestconfig.stash[STATE].planned.pop(pass_key(claim_case), ()))
-    return found
+        found.plan(*request.config.stash[STATE].planned.pop(pass_key(claim_case), ()))
+    guard = request.node.stash.get(_GUARD, None)
+    return guard.on(found.rows) if guard else found
 
 
 @pytest.fixture
