@@ -9,17 +9,17 @@ from cl33.api import Figure, claim, measured, rounding
 
 @claim("integrity.model_card", "Files", "ledger's figures not found", kind="integrity")
 def test_card_states_the_ledgers_figures(bundle, expected):
-    """Each figure that the ledger cites from a text file stands in that file."""
-    name = expected.of
+    """Each figure that the ledger cites from a text file stands where it is cited."""
+    name, count, told = expected.of, Figure(0, "count"), ""
     if name in bundle.tree.hashes:
-        missing = bundle.ledger.figures_missing_from(name, bundle.tree.verified(name))
-        count, told = Figure(len(missing), "count"), ", ".join(missing)
-        told = told and f"{name} does not state {told}"
+        missing, unknown = bundle.ledger.check_card(name, bundle.tree.verified(name))
+        count = Figure(len(missing), "count")
+        told = f"{name} does not state {', '.join(missing)}" if missing else ""
+        caution = f"{name} has no heading, row or column {unknown}" if unknown else ""
     else:
-        count, told = Figure(0, "count"), f"the ledger cites {name}, which the manifest leaves out"
-        count.cannot_fail = "no file was read"
-    is_judged = expected.entry.range and not count.cannot_fail
-    assert measured(count, caution="" if is_judged else told) == expected, told
+        count.cannot_fail = caution = f"the ledger cites {name}, which the manifest leaves out"
+    # With no range, as in the published ledger, a missing figure is only a caution.
+    assert measured(count, caution if expected.entry.range else told or caution) == expected, told
 
 
 @claim("arithmetic.ratio", "Arithmetic", "quotient", kind="arithmetic")

@@ -18,11 +18,12 @@ from cl33.runtime.bundle import Bundle
 
 
 def make_report(config: pytest.Config, bundle: Bundle, rows: list[Row], facts: Facts) -> Report:
-    coverage = bundle.ledger.coverage or (
-        published_ledger().coverage if bundle.has_operators else {}
-    )
+    paper, coverage = bundle.ledger.paper, bundle.ledger.coverage
+    if bundle.has_operators and not (paper or coverage):
+        coverage = published_ledger().coverage
     report = Report(
         bundle=_bundle_facts(bundle, rows, facts.files),
+        paper=paper.citation if paper else "",
         preview=bundle.settings.quick,
         rows=rows,
         coverage=[CoverageEntry(id=key, **entry.model_dump()) for key, entry in coverage.items()],

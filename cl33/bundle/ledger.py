@@ -11,13 +11,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cl33 import paths
 from cl33.bundle.files import Section, read_toml
 from cl33.bundle.manifest import inside_name
-from cl33.bundle.model_card import absent_figures, named_file
+from cl33.bundle.model_card import look_for, named_file, read_places
 from cl33.bundle.printed import Span, read_printed
 from cl33.ranges import Range
 
 FORMAT = 1
 MODEL_CARD_CLAIM = "integrity.model_card"
 _PUBLISHED = "published:"  # In `given`, this marks a key of the published ledger.
+# What a card's table is likely to call these figures, in lower case and with no punctuation.
+_CARD_LABELS = {
+    "bottleneck.native_ppl": r"\b(native|intact)\b",
+    "bottleneck.ops_off_ppl": r"\bops off\b",
+    "bottleneck.ratio": r"\bratio\b",
+}
 
 
 def _as_printed(value: Any) -> Any:
@@ -172,11 +178,24 @@ class Coverage(Section):
     needs: str = ""
 
 
+class Paper(Section):
+    """The paper whose figures a ledger states."""
+
+    title: str
+    author: str = ""
+    doi: str = ""
+
+    @property
+    def citation(self) -> str:
+        return ", ".join(filter(None, (self.author, self.title, self.doi and f"DOI {self.doi}")))
+
+
 class Ledger(Section):
     format: int = FORMAT
     name: str = "unnamed"  # Reports of one name can be compared with each other.
     adapter: FileName | None = None
     card_arithmetic: bool = False  # Adds the published ledger's arithmetic entries.
+    paper: Paper | None = None
     release: Release | None = None
     checkpoints: dict[Name, CheckpointEntry] = Field(default_factory=dict)
     slices: dict[Name, SliceEntry] = Field(default_factory=dict)
@@ -249,11 +268,18 @@ class Ledger(Section):
                 self.rows.setdefault(f"{key}-readable", entry)
         return self
 
-    def figures_missing_from(self, name: str, path: Path) -> list[str]:
-        """Returns each figure that cites the file `name` and is not in it, with its entry's key."""
-        cited = {key: one.printed or "" for key, one in self.rows.items() if one.cited_file == name}
-        absent = absent_figures(path, cited.values())
-        return [f"{figure} (rows.{key})" for key, figure in cited.items() if figure in absent]
+    def check_card(self, name: str, path: Path) -> tuple[list[str], list[str]]:
+        """Returns the figures that the file `name` lacks, and the cited places that it lacks."""
+        places, missing, unknown = read_places(path), [], dict[str, None]()
+        for key, one in self.rows.items():
+            if one.printed and one.cited_file == name:
+                label = _CARD_LABELS.get(one.claim, "")
+                if one.claim == "transcript.top1":
+                    label = rf"\b{' '.join(re.findall(r'[a-z0-9]+', (one.of or '').lower()))}\b"
+                found, names = look_for(one.printed, one.source, label, places)
+                missing += [] if found else [f"{one.printed} (rows.{key}: {one.source})"]
+                unknown |= dict.fromkeys(names)
+        return missing, [*unknown]
 
     def given(self, entry: Entry) -> list[Span]:
         def span(term: int | str) -> Span:

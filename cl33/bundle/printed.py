@@ -33,6 +33,21 @@ def read_printed(text: str, digits: int | None = None) -> Span:
     return Span((ends[0].value + ends[-1].value) / 2, ends[0].low, ends[-1].high)
 
 
+def printed_like(value: float, example: str, digits: int | None = None) -> str:
+    """Prints a value with the decimals, separators, scale and signs of another printed figure."""
+    found = [*re.finditer(r"(\d[\d, ]*\d|\d|(?=\.))(?:\.(\d+))?([eE][-+]?\d+)?", example)][-1]
+    unit, sign = example[found.end() :], "≈" * example.startswith(("≈", "~"))
+    value /= float(_SCALES.get(unit.strip(), 1))
+    decimals = len(found[2] or "")
+    if found[3]:
+        return f"{sign}{Decimal(value):.{decimals}e}{unit}"
+    if digits:
+        value = float(f"{value:.{digits}g}")
+        decimals = max(0, digits - 1 - Decimal(value).adjusted())
+    grouped = "," if "," in found[1] or len(found[1]) < 4 else ""
+    return f"{sign}{value:{grouped}.{decimals}f}{unit}"
+
+
 def _read_one(text: str, digits: int | None) -> Span:
     found = _FIGURE.fullmatch(text)
     if not found or not re.match(r"[-+]?\.?\d", found["number"]) or len(text) > 60:

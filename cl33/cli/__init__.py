@@ -45,6 +45,7 @@ for command in (
     bundles.manifest,
     training.train,
     freezing.freeze,
+    freezing.export,
     training.controls,
     training.tasks,
     measuring.bottleneck,

@@ -1,4 +1,4 @@
-"""`cl33 freeze`, which makes a folder of weights into a bundle."""
+"""`cl33 freeze` makes a folder of weights into a bundle, and `cl33 export` that into a release."""
 
 import shlex
 from contextlib import ExitStack
@@ -24,6 +24,9 @@ def freeze(
     adapter: Adapter = None,
     tokenizer: TokenizerName = None,
     text_column: TextColumn = None,
+    restate: Annotated[
+        bool, typer.Option("--restate", help="Also rewrite each stated figure that is missed.")
+    ] = False,
 ) -> None:
     """Write a folder's manifest, and its own figures as regression values. No threshold changes."""
     from cl33.publish.freeze import freeze as run
@@ -42,10 +45,19 @@ def freeze(
             if probe_text:
                 probe = add.probe(probe_text, probe_steps, say)
             subject.weights.unload()
-        changes = run(folder, chosen, device, ckpt, probe, claims or ())
+        changes = run(folder, chosen, device, ckpt, probe, claims or (), restate)
         undo.pop_all()
     for change in changes:
         say(change)
     words = ["--bundle", folder, *["--trust-code"] * trust_code]
     words += [*(("--adapter", adapter) if adapter else ()), *(claims or ())]
     say(f"next: cl33 audit {shlex.join(map(str, words))}")
+
+
+def export(bundle: str, folder: Path) -> None:
+    """Write a bundle as a release that anyone can load and check without cl33. Uploads nothing."""
+    from cl33.publish.export import export as run
+    from cl33.runtime.bundle import Bundle
+
+    run(Bundle.open(bundle), folder)
+    say(f"next: cl33 audit --bundle {shlex.quote(str(folder))} --trust-code")

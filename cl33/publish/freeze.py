@@ -14,13 +14,14 @@ from cl33.audit.cases import Case
 from cl33.audit.embedded import require_claims, run_entries
 from cl33.bundle.contents import find_weights
 from cl33.bundle.files import parse_toml, read_text, write_text
-from cl33.bundle.ledger import Ledger, read_ledger
+from cl33.bundle.ledger import Entry, Ledger, read_ledger
 from cl33.bundle.manifest import LEDGER, files_to_list, write_manifest
-from cl33.bundle.release import folder_name
+from cl33.bundle.printed import printed_like
+from cl33.bundle.release import folder_name, has_release_names
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import Tree
 from cl33.errors import AuditError, UnmetAssumption, Unsupported, first_line
-from cl33.publish.template import add_probe, ledger_text, new_ledger
+from cl33.publish.template import add_probe, ledger_text, new_ledger, revision_ledger
 from cl33.report.schema import Row
 from cl33.runtime.bundle import Bundle
 
@@ -36,8 +37,9 @@ def freeze(
     checkpoint: Path | None = None,
     probe: Path | None = None,
     claims: Sequence[Path] = (),
+    restate: bool = False,
 ) -> list[str]:
-    """Returns what changed. Only `printed` of an entry with basis "frozen" is ever rewritten.
+    """Returns what changed. It rewrites frozen figures, and with `restate` missed stated ones.
 
     `claims` are the folders or files with a user's own tests. Nothing is written until every figure
     has been measured.
@@ -46,22 +48,37 @@ def freeze(
         raise AuditError(f"{folder}: no such folder")
     require_claims(claims)
     tree, path = Tree.as_it_stands(folder, files_to_list(folder)), folder / LEDGER
-    document = _document(tree, path, checkpoint, probe)
+    if restate and not path.exists() and has_release_names(tree):
+        document = revision_ledger(tree)
+    else:
+        document = _document(tree, path, checkpoint, probe)
     ledger = parse_toml(tomlkit.dumps(document), Ledger, path)
     bundle = Bundle(folder_name(folder), tree, ledger, path, settings, pins_required=False)
     changes = _pin_hub_models(bundle, document)
-    keys = [key for key, entry in ledger.rows.items() if entry.is_frozen_figure]
-    figures = _measure(bundle, {key for key in keys if key in document["rows"]}, device, claims)
 
-    for key in keys:
-        figure = figures.get(key, Unsupported("its `of` is a list, which holds one figure for all"))
-        if isinstance(figure, AuditError):
-            changes.append(f"{key}: left as it is: {figure}")
-        elif figure != (before := ledger.rows[key].printed):
-            changes.append(
-                f"{key}: {before} → {figure}" if path.exists() and before else f"{key}: {figure}"
-            )
-            document["rows"][key]["printed"] = figure
+    def is_due(entry: Entry) -> bool:
+        return entry.is_frozen_figure or (restate and entry.printed is not None)
+
+    # An arithmetic entry is made of other entries' figures, so those are rewritten first.
+    for is_derived in (False, True):
+        bundle.ledger = ledger = parse_toml(tomlkit.dumps(document), Ledger, path)
+        due = [
+            key for key, one in ledger.rows.items() if is_due(one) and bool(one.given) == is_derived
+        ]
+        outcomes = _measure(bundle, {key for key in due if key in document["rows"]}, device, claims)
+        for key in due:
+            entry = ledger.rows[key]
+            outcome = outcomes.get(key, Unsupported("its `of` is a list, which has one figure"))
+            if isinstance(outcome, AuditError):
+                changes += [f"{key}: left as it is: {outcome}"] * (not is_derived)
+            elif (figure := _printed(bundle, *outcome)) != entry.printed:
+                before = (
+                    f"{entry.printed} → " if entry.printed and (path.exists() or restate) else ""
+                )
+                changes.append(f"{key}: {before}{figure}")
+                document["rows"][key]["printed"] = figure
+                if entry.basis == "paper":  # The paper never stated this figure.
+                    document["rows"][key]["basis"] = "ours"
     text = ledger_text(document)
     parse_toml(text, Ledger, path)
     if not path.exists() or tomlkit.dumps(document) != read_text(path):
@@ -100,14 +117,16 @@ def _pin_hub_models(bundle: Bundle, document: Any) -> list[str]:
 
 def _measure(
     bundle: Bundle, keys: set[str], device: str, claims: Sequence[Path]
-) -> dict[str, str | AuditError]:
-    """Returns each entry's figure as it will be printed, or the reason why it has none."""
+) -> dict[str, tuple[Case, Row] | AuditError]:
+    """Returns each entry's result, or the reason why it has none."""
+    if not keys:
+        return {}
     if device != "cpu":
         from cl33.measure.devices import available_device
 
         available_device(device)
     no_test = "no test has the claim {}; name the folder with its test after the bundle's"
-    figures: dict[str, str | AuditError] = {
+    figures: dict[str, tuple[Case, Row] | AuditError] = {
         key: Unsupported(no_test.format(bundle.ledger.rows[key].claim)) for key in keys
     }
     try:
@@ -120,9 +139,11 @@ def _measure(
         elif isinstance(outcome, Unsupported | UnmetAssumption):
             figures[case.key] = outcome
         elif isinstance(outcome, Row):
-            figures[case.key] = _printed(bundle, case, outcome)
+            figures[case.key] = case, outcome
         elif isinstance(outcome, AuditError):
-            raise outcome
+            if not (case.entry.slice and bundle.ledger.slices[case.entry.slice].wikitext):
+                raise outcome
+            figures[case.key] = outcome  # WikiText needs a download, which the rest does not.
         else:
             cause = f"{type(outcome).__name__}: {first_line(outcome)}"
             raise AuditError(f"{bundle.ledger_path}: rows.{case.key}: {cause}") from outcome
@@ -132,6 +153,9 @@ def _measure(
 def _printed(bundle: Bundle, case: Case, row: Row) -> str:
     if row.measured is None:
         raise AuditError(f"{bundle.ledger_path}: rows.{case.key}: {row.detail}; nothing was frozen")
+    if (stated := case.entry.printed) and not case.entry.is_frozen_figure:
+        is_met = row.verdict in ("pass", "reported")
+        return stated if is_met else printed_like(row.measured, stated, case.entry.digits)
     decimals = DECIMALS.get(row.unit) if case.claim.decimals is None else case.claim.decimals
     if decimals is None:
         magnitude = math.floor(math.log10(abs(row.measured) or 0.1))

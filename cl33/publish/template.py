@@ -44,6 +44,15 @@ def new_ledger(tree: Tree, checkpoint: str) -> Any:
     return document
 
 
+def revision_ledger(tree: Tree) -> Any:
+    """Copies the published ledger for a revision of that release, without our pins of its files."""
+    assert tree.folder
+    document: Any = tomlkit.parse(read_text(paths.PUBLISHED_LEDGER))
+    document["name"] = folder_name(tree.folder)
+    del document["release"]
+    return document
+
+
 def _needs_probe(row: Any) -> bool:
     return row.get("slice") in PROBE_SLICES or row["claim"] == PROBE_SHAPE
 

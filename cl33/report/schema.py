@@ -8,6 +8,10 @@ from cl33.catalogue import ABLATION, CLAIM_1, CLAIM_2, GRID, Kind
 from cl33.measure.intervals import ByRow, Finite
 from cl33.report.training_results import TrainingControls
 
+SUTHERLAND = (
+    "G. Sutherland, One Object: Memory, Navigation, and Reportability in an Operator-Only Language"
+    " Model, DOI 10.5281/zenodo.22684392"
+)
 # What each part of the paper says, in the order in which reports list the parts.
 STATEMENTS = {
     CLAIM_1: "The operators are the model's only path to its output",
@@ -187,6 +191,7 @@ class Report(BaseModel):
         default={}, description="For each part, the essential tests and their labels."
     )
     bundle: BundleFacts
+    paper: str = Field(default="", description="The paper that the ledger names, if any.")
     preview: bool = Field(default=False, description="Its figures are of a sample, by `--quick`.")
     rows: list[Row]
     coverage: list[CoverageEntry] = []

@@ -7,7 +7,7 @@ import re
 
 from cl33.catalogue import ABLATION, CLAIM_1, CLAIM_2, GRID, HEADLINE_PARTS, MEASURING
 from cl33.ranges import Range
-from cl33.report.schema import Report, Row
+from cl33.report.schema import SUTHERLAND, Report, Row
 
 _PUBLISHED_LEDGERS = (
     "ae46137244d2e672f22886b4b5acbe55712dd07650970e6d526255f55218d03e",
@@ -56,6 +56,7 @@ def upgraded(report: Report) -> Report:
     ran, bundle = {row.key for row in report.rows}, report.bundle
     report.is_selection = any(name.rpartition("-")[0] not in ran for name in report.left_out)
     bundle.is_published_ledger = bundle.ledger_sha256 in _PUBLISHED_LEDGERS
+    report.paper = SUTHERLAND if bundle.is_published_ledger else ""
     if report.passage:
         report.passage.is_gpt2 = bundle.name == "reference" or bundle.is_published_release
     return report

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cl33.api import AuditError
 from cl33.bundle.ledger import published_release, read_ledger
-from cl33.bundle.printed import read_printed
+from cl33.bundle.printed import printed_like, read_printed
 from tests.support import audit
 
 
@@ -88,3 +88,23 @@ def test_the_pins_rebuild_the_releases_manifest_byte_for_byte():
     release = published_release()
     text = "".join(f"{pin.sha256}  {name}\n" for name, pin in release.files.items())
     assert hashlib.sha256(text.encode()).hexdigest() == release.manifest.sha256
+
+
+@pytest.mark.parametrize(
+    ("value", "example", "digits", "printed"),
+    [
+        (0.85149, "0.820", None, "0.851"),
+        (9552.64, "18,552.6", None, "9,552.6"),
+        (1312.4, "270×", None, "1,312×"),
+        (14001, "13996", None, "14001"),
+        (23456, "≈21,000", 2, "≈23,000"),
+        (7.46e6, "236.5M", None, "7.5M"),
+        (0.353, "40 %", None, "35 %"),
+        (1.071, "1.19–1.22×", None, "1.07×"),
+        (-0.26, "0.5", None, "-0.3"),
+        (3.14e-5, "2.0e-4", None, "3.1e-5"),
+    ],
+)
+def test_a_figure_is_restated_in_the_style_of_the_old_one(value, example, digits, printed):
+    assert printed_like(value, example, digits) == printed
+    assert read_printed(printed, digits).low <= value <= read_printed(printed, digits).high

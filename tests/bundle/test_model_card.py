@@ -3,13 +3,13 @@
 import pytest
 
 from cl33.bundle.ledger import published_ledger
-from cl33.bundle.model_card import absent_figures, named_file
+from cl33.bundle.model_card import look_for, named_file, read_places
 from tests.support import audit, ledger_of, rehash
 
 
-def stands_in(text, figure, folder):
+def stands_in(text, figure, folder, source="README.md", label=""):
     (folder / "README.md").write_bytes(text.encode())
-    return not absent_figures(folder / "README.md", [figure])
+    return look_for(figure, source, label, read_places(folder / "README.md"))[0]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,56 @@ def test_a_source_names_a_file(source, name):
     assert named_file(source) == name
 
 
+CARD = """
+# A model
+It is 270× worse, and has a top-1 of 0.9.
+## Claim 1
+### Frozen
+| Model | Native PPL | Ops-off | Ratio |
+|---|---|---|---|
+| chat | 68.6 | 18,552.6 | **270×** |
+| chat, old | 61.0 | 6,500 | 106× |
+
+Unlike the old one's 12.9.
+## Claim 10
+Source | Top-1
+--- | ---
+dclm | 0.842
+stack_edu | 0.916
+
+| Model | Ratio |
+|---|---|
+| chat | 314× |
+## Training
+It took 12.9 hours, or 61.5.
+"""
+
+
+@pytest.mark.parametrize(
+    ("figure", "place", "label", "found"),
+    [
+        ("68.6", "Claim 1, chat, Native PPL", "", True),
+        ("68.6", "claim 1, Frozen, chat, native", "", True),
+        ("68.6", "Claim 1, chat, Ops-off", "", False),
+        ("61.0", "Claim 1, chat, Native PPL", "", False),
+        ("61.0", "Claim 1, chat old", "", True),
+        ("61.5", "Claim 1", "", False),
+        ("0.842", "Claim 1", "", False),
+        ("270×", "Claim 1, chat, Ratio", "", True),
+        ("270×", "chat, Ratio", "", False),  # A second table has another figure in that cell.
+        ("270×", "A model; Claim 1", "", True),
+        ("270×", "Claim 1; Claim 10", "", False),
+        ("12.9", "Claim 1", "", True),
+        ("12.9", "Claim 1", "native", False),
+        ("0.916", "Claim 10", "stack edu", True),
+        ("0.916", "Claim 10", "dclm", False),
+        ("61.5", "no such heading", "", True),
+    ],
+)
+def test_a_figure_counts_only_where_it_is_cited(tmp_path, figure, place, label, found):
+    assert stands_in(CARD, figure, tmp_path, f"README.md, {place}", label) == found
+
+
 def audit_card(folder, text, *arguments):
     if text:
         (folder / "README.md").write_text(text, "utf-8")
@@ -89,10 +139,12 @@ def test_a_card_that_contradicts_its_ledger_fails(mine):
     assert (result.code, row["verdict"]) == (0, "reported") and "the manifest leaves out" in row[
         "caution"
     ]
-    result, row = audit_card(mine, "The ratio is **999×**.")
-    assert result.code == 1 and "README.md does not state 270× (rows.ratio)" in result.out
-    result, row = audit_card(mine, "The ratio is **270×**.")
+    result, row = audit_card(mine, "# Claim 1\n\n270×\n\n|Ratio|\n|-|\n|**999×**|")
+    assert result.code == 1 and "README.md does not state 270× (rows.ratio: " in result.out
+    result, row = audit_card(mine, "# Claim 1\n\nThe ratio is **270×**.")
     assert (result.code, row["verdict"], row["caution"]) == (0, "pass", "")
+    result, row = audit_card(mine, "The ratio is **270×**.")
+    assert result.code == 0 and "no heading, row or column ['claim 1']" in row["caution"]
 
 
 def test_under_the_published_ledger_a_missing_figure_is_a_caution(mine):

@@ -1,9 +1,13 @@
 import re
+import shutil
+from unittest.mock import Mock
 
 import numpy as np
+import pytest
 import torch
 
 from cl33.bundle.ledger import read_ledger
+from cl33.errors import AuditError
 from cl33.models.lm import OperatorLM
 from tests.support import CHAT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
 
@@ -95,4 +99,35 @@ def test_a_model_that_mixes_its_rows_is_left_unfrozen_with_the_reason(mine, monk
     assert re.search("total-top1: left as it is: .* depend on its batch", cl33("freeze", mine).out)
     batched, single = (audit(mine, "-k", "total-top1", f"--batch-rows={n}") for n in (8, 1))
     assert batched.having("error") == {"total-top1"} and not single.having("error")
-    assert batched.rows["total-top1"]["measured"] == single.rows["total-top1"]["measured"]
+    assert "--batch-rows 1" in batched.rows["total-top1"]["detail"]
+
+
+def test_restating_rewrites_missed_figures_as_the_authors_and_no_threshold(mine):
+    right = read_ledger(mine / "ledger.toml").rows
+    with ledger_of(mine) as ledger:
+        ledger["rows"]["floor"]["at_least"] = 1000
+        ledger["rows"]["native"].update(printed="68.6", basis="paper")
+        ledger["rows"]["ops_off"].update(basis="paper")
+        quotient = {"claim": "arithmetic.ratio", "given": ["ops_off", "native"], "printed": "1.0×"}
+        ledger["rows"]["quotient"] = quotient | {"basis": "arithmetic"}
+    before = contents(mine)
+    assert cl33("freeze", mine).code == 0 and contents(mine) == before
+    out = cl33("freeze", mine, "--restate").out
+    rows = read_ledger(mine / "ledger.toml").rows
+    assert (
+        f"native: 68.6 → {float(right['native'].printed):.1f}\n" in out and "quotient: 1.0×" in out
+    )
+    assert (rows["native"].basis, rows["ops_off"].basis) == ("ours", "paper")
+    assert audit(mine, "--device=cpu").having("fail", "error") == {"floor"}
+
+
+def test_a_revision_of_the_release_is_restated_from_the_published_ledger(release, tmp_path):
+    folder = shutil.copytree(release("research"), tmp_path / "revision")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cl33.bundle.text.wikitext_slice", Mock(side_effect=AuditError("offline")))
+        result = cl33("freeze", folder, "--restate", "--trust-code")
+    assert "chat-frozen-ratio: 270× → " in result.out, result.err
+    assert "chat-wikitext-ratio: left as it is" in result.out
+    result = audit(folder, "--trust-code", "--device=cpu", "-m", "core")
+    assert result.having("fail", "error") <= {"chat-frozen", "readable"}  # These are thresholds.
+    assert "stated " in result.out and not re.search(r"paper \d", result.out)

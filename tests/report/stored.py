@@ -54,7 +54,12 @@ def published(**figures):
         revision=release.revision,
         files={name: pin.sha256 for name, pin in release.files.items()},
     )
-    report = Report(bundle=bundle, rows=rows, needs=Plan.of(state, []).needs)
+    report = Report(
+        bundle=bundle,
+        rows=rows,
+        paper=state.bundle.ledger.paper.citation,
+        needs=Plan.of(state, []).needs,
+    )
     return report.model_dump(mode="json") | {"environment": {"torch": "2.13.0"}}
 
 

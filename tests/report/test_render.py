@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tests.support import ROOT, arrays_of, audit, cl33
+from tests.support import ROOT, arrays_of, audit, cl33, ledger_of
 
 HOSTILE = "<script>alert(1)</script>|[a](http://x) $\\frac$ @me \x1b[31m"
 
@@ -124,3 +124,18 @@ def test_the_page_in_a_browser(rendered, browser, width, media):
     assert max(heights) < 80  # no note is squeezed into a narrow column
     assert "says nothing about the paper's weights" in page.inner_text("body > p >> nth=0")
     page.close()
+
+
+def test_a_report_names_the_paper_of_its_ledger_and_heads_no_page_with_another(mine, tmp_path):
+    def rendered():
+        outputs = (f"--claims-html={tmp_path / 'p.html'}", f"--claims-md={tmp_path / 'r.md'}")
+        result = audit(mine, "--device=cpu", "-k", "swap", *outputs)
+        return result, *((tmp_path / name).read_text("utf-8") for name in ("p.html", "r.md"))
+
+    for text in rendered()[1:]:
+        assert text.index("only path") < text.index("The claims tested here are those that G. Suth")
+    with ledger_of(mine) as ledger:
+        ledger["paper"] = {"title": "My <b>Paper", "author": "A. Author"}
+    result, *texts = rendered()
+    assert "Paper: A. Author, My <b>Paper." in result.out and not result.report["coverage"]
+    assert all("My &lt;b&gt;Paper" in text and "Sutherland" not in text for text in texts)

@@ -24,7 +24,7 @@ def review_block(report: Report) -> list[str]:
     """Returns the terminal's summary, and what a reader needs in order to repeat the run."""
     bundle = report.bundle
     lines = [f"## Claim audit of {escaped(bundle.name)}", ""]
-    lines += [f"**{escaped(words.which_weights(report))}** {escaped(words.CITATION)}", ""]
+    lines += [f"**{escaped(words.which_weights(report))}**", ""]
     for summary, findings in claim_blocks(report):
         verdict, caveats = words.claim_verdict(summary), "; ".join(summary.caveats)
         told = ". ".join(filter(None, (summary.statement, caveats and f"({caveats})")))
@@ -46,7 +46,7 @@ def review_block(report: Report) -> list[str]:
     return [
         *lines,
         *bullets(alerts[:3] + [f"And {len(alerts) - 3} more, below."] * (len(alerts) > 3)),
-        *bullets([counts] if counts else []),
+        *bullets([*filter(None, (counts, words.whose_claims(report)))]),
         f"- Revision: {escaped(revision)}. Ledger: {escaped(bundle.ledger)}"
         f" {_code(bundle.ledger_sha256[:12] or 'not hashed')}.",
         f"- SHA-256 of the weights: {', '.join(weights) or 'none were read'}",

@@ -26,7 +26,8 @@ def report_lines(
         notes[FEW_NOTES:] = [f"and {len(notes) - FEW_NOTES} more, which -v shows"]
     ending = [*_comparison_lines(comparison), *_packed(notes + _counts(report, verbose))]
     ending += [*words.failures(report), words.outcome(report)]
-    blocks = [[words.which_weights(report)], *(_tables(report) if verbose else ())]
+    paper = _wrapped(words.whose_claims(report)) if report.paper or verbose else []
+    blocks = [[words.which_weights(report), *paper], *(_tables(report) if verbose else ())]
     blocks += [_study_lines(report), _claim_lines(report), list(filter(None, ending))]
     return [visible(line) for block in blocks if block for line in ("", *block)][1:]
 

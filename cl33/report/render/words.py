@@ -5,12 +5,8 @@ from collections import Counter, defaultdict
 from cl33.bundle.release import PUBLISHED, REFERENCE
 from cl33.catalogue import Kind
 from cl33.report.render import results
-from cl33.report.schema import ClaimSummary, Report, Row
+from cl33.report.schema import SUTHERLAND, ClaimSummary, Report, Row
 
-CITATION = (
-    "The claims are those of G. Sutherland, One Object: Memory, Navigation, and Reportability in an"
-    " Operator-Only Language Model, DOI 10.5281/zenodo.22684392."
-)
 VERDICTS = {"holds": "PASS", "does not hold": "FAIL", "not settled": "NOT SETTLED"}
 UNTESTABLE = "Not testable from the release"
 HEADINGS: dict[Kind, str] = {
@@ -66,6 +62,13 @@ def which_weights(report: Report) -> str:
         return f"Weights: the folder {bundle.name}. {nothing}."
     edited = " The ledger is not the one that we ship." * (not bundle.is_published_ledger)
     return f"Weights: {weights}{edited}"
+
+
+def whose_claims(report: Report) -> str:
+    if report.paper:
+        return f"Paper: {report.paper}."
+    borrowed = f"The claims tested here are those that {SUTHERLAND}, makes for its own model."
+    return borrowed if report.bundle.has_operators else ""
 
 
 def claim_verdict(summary: ClaimSummary) -> str:
