@@ -125,11 +125,9 @@ def tiny_model(seed=0, steps=0):
 
 
 def build_tiny(folder, seed=0, sound=False):
-    """A `sound` one meets the claims' own thresholds, by sharper logits and a wider probe."""
+    """A `sound` one meets the claims' own thresholds, with a wider probe."""
     folder.mkdir()
-    model = tiny_model(seed, 80)
-    model.readout.norm.weight *= 1 + 3 * sound
-    save_checkpoint(folder / "lm.pt", model, TINY, 80)
+    save_checkpoint(folder / "lm.pt", tiny_model(seed, 80), TINY, 80)
     heldout = {name: markov_rows(8, 32, i + 1).astype(np.uint16) for i, name in enumerate(SOURCES)}
     write_slices(folder, markov_rows(10, 33, 0), heldout)
     subject = Subject.open(File.loose(folder / "lm.pt"))

@@ -142,7 +142,7 @@ class Controller:
         self._add_test(session, Row(id=name, claim=name, verdict="fail", detail=visible(text)))
 
     def _add_test(self, session: pytest.Session, row: Row) -> None:
-        name = f"run[{ascii(row.id)[1:-1]}]"
+        name = f"run[{visible(row.id)}]"
         test = pytest.TestReport(
             f"cl33::{name}", ("cl33", None, name), {}, "passed", None, "call", cl33_of_the_run=True
         )

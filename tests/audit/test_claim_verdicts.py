@@ -83,11 +83,11 @@ def test_a_model_of_which_the_claims_are_true_passes_even_under_strict(sound):
 
 def test_a_lowered_threshold_passes_its_test_and_never_the_claim(tiny):
     result = audit(tiny, "--device=cpu", "-m", "core", "-v")
-    assert result.code == 0 and result.rows["floor"]["verdict"] == "pass"
-    first = result.report["summary"][0]
-    assert (first["verdict"], first["known"]) == (FAIL, True) and "FAIL (known)" in result.out
-    assert "100x[tiny-floor-but_the_ledger_asks_at_least_3x-cpu] PASSED" in result.out
-    assert "at least 100×; ledger: at least 3×" in result.out
+    assert result.code == 0 and result.rows["readable"]["verdict"] == "pass"
+    second = result.report["summary"][1]
+    assert (second["verdict"], second["known"]) == (FAIL, True) and "FAIL (known)" in result.out
+    assert "0_8[tiny-readable-but_the_ledger_asks_at_least_0.5-cpu] PASSED" in result.out
+    assert "at least 0.8; ledger: at least 0.5" in result.out
 
 
 @pytest.mark.parametrize("stated", [{"at_most": 0.999}, {"between": [0, 0.999]}])

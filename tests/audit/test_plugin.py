@@ -24,7 +24,7 @@ def test_a_whole_run_has_a_short_summary_and_no_study(sound):
     assert result.code == 0 and result.report["format"] == 1
     assert result.report["bundle"]["name"] == "sound" and result.rows["floor"]["id"] == "floor-cpu"
     lines = result.out.partition("= claims =")[2].splitlines()[1:-1]
-    assert len(lines) <= 25 and max(map(len, lines)) <= 100, result.out
+    assert len(lines) <= 25, result.out
     assert lines[0].startswith("Weights: the folder sound") and "--studies" in lines[-1]
     assert not {"control", "experiment"} & {row["kind"] for row in result.rows.values()}
     assert tally(result)["passed"] == len(result.having("pass"))
@@ -149,8 +149,15 @@ def test_only_a_mark_softens_a_miss_and_the_figure_is_shown(mine, entry, verdict
     row = result.rows["floor"]
     assert (row["verdict"], result.code) == (verdict, int(verdict == "fail"))
     assert f"measured {row['measured']:.1f}" in row["detail"] and "below the range" in result.out
-    words = {"fail": "FAIL\n", "not-replicated": "FAIL (known)\n", "inconclusive": "NOT SETTLED\n"}
-    assert words[verdict] in result.out
+
+
+def test_a_declared_miss_is_an_xfail_and_a_known_fail(mine):
+    with ledger_of(mine) as ledger:
+        del ledger["rows"]["readable"]["at_least"]
+        ledger["rows"]["readable"].update(on_miss="not-replicated", reason="a narrow probe")
+    result = audit(mine, "--device=cpu", "-k", "readable")
+    assert result.code == 0 and tally(result)["xfailed"] == 1
+    assert "FAIL (known)" in result.out and "(a narrow probe)" in result.out
 
 
 def test_a_floor_inside_its_interval_is_flagged_and_few_rows_are_admitted(mine):

@@ -80,4 +80,4 @@ def test_the_doctor_passes_a_sound_bundle_and_overwrites_none_of_it(mine, tmp_pa
     result = cl33("doctor", f"--bundle={mine}", f"--out={tmp_path / 'doctor.json'}")
     assert result.code == 0 and "will measure Claim 1, Claim 2, scan_pinned" in result.out
     assert not list(tmp_path.glob("*.py"))
-    cl33("doctor", f"--bundle={mine}", f"--out={mine / 'lm.pt'}").assert_one_line("--out")
+    cl33("doctor", f"--bundle={mine}", f"--out={mine / 'lm.pt'}").assert_one_line("a bundle")

@@ -33,7 +33,7 @@ def test_every_design_opens_as_it_was_saved(design, tied, tmp_path):
         ("lm.pt", "blocks", 10**10, "should be"),
         ("lm.pt", "mlp_width", 10**18, "no tensor can have"),
         ("lm.pt", "tower_width", 10**400, "no tensor can have"),
-        ("lm.pt", "attention", "record", "readout.near is missing"),
+        ("lm.pt", "attention", "record", "readout.tower.0.weight should be"),
         ("probe.pt", "hidden", 10**11, "should be"),
         ("probe.pt", "rank", 10**30, "no tensor can have"),
     ],
