@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerFast
 
-from cl33.bundle.tokenizer import pretrained_tokenizer, start_token
+from cl33.bundle.tokenizer import pretrained_tokenizer, separator, start_token
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.devices import use_true_fp32
 from cl33.measure.generation import generate
@@ -29,8 +29,6 @@ except ImportError as error:
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
 
-# A bare tokenizer.json does not say which of its tokens ends a text. These spellings are usual.
-END_SPELLINGS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 # These options of generation cannot change a greedy choice.
 SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p")
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
@@ -231,10 +229,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 def _as_pretrained(spelling: Tokenizer) -> Any:
     """Gives a checkpoint's tokenizer the interface that a Hub model's has."""
-    start = start_token(spelling)
-    end = next((name for name in END_SPELLINGS if spelling.token_to_id(name) is not None), None)
+    start, end = start_token(spelling), separator(spelling)
     return PreTrainedTokenizerFast(
         tokenizer_object=spelling,
         bos_token=None if start is None else spelling.id_to_token(start),
-        eos_token=end,
+        eos_token=None if end is None else spelling.id_to_token(end),
     )
