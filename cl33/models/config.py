@@ -1,9 +1,10 @@
 """The settings of the language model and of the probe. Checkpoints store them as primitives."""
 
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
 
 Size = Annotated[int, Field(gt=0, strict=True)]
 Scale = Annotated[float, Field(ge=1e-6, le=1)]
@@ -20,7 +21,7 @@ class LMConfig(BaseModel):
     blocks: Size = 8
     # The emitter.
     width: Size = 128
-    layers: Size = 3
+    layers: Annotated[int, Field(ge=0, strict=True)] = 3  # With 0, it sees one token at a time.
     heads: Size = 4
     mlp_width: Size = 384
     # If it is set, the model sees each id modulo this. The navigation task hides its labels there.
@@ -34,8 +35,9 @@ class LMConfig(BaseModel):
     # The readout.
     attention: Literal["states", "record"] = "states"  # See `Readout.attention_inputs`.
     # Two optional memories, which are our own reading of the release's file names.
-    wedge_memory: bool = False
+    wedge_memory: bool | Literal["pairs"] = False  # See `WedgeMemory`.
     tape_depth: Annotated[int, Field(ge=0, strict=True)] = 0  # The steps that the tape undoes.
+    tape_reads: Literal["states", "steps"] = "states"  # See `TapeMemory`.
     tower_width: Size = 512
     features: Size = 128
     tied: bool = True
@@ -47,6 +49,15 @@ class LMConfig(BaseModel):
         if self.tied and self.features != self.width:
             raise ValueError("a tied head needs features = width")
         return self
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Omits the default `tape_reads`, because stored runs are named by a hash without it."""
+        return {
+            key: value
+            for key, value in dump(self).items()
+            if (key, value) != ("tape_reads", "states")
+        }
 
 
 class ProbeConfig(BaseModel):

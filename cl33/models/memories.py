@@ -26,14 +26,23 @@ def wedge_recall(keys: Tensor, values: Tensor, queries: Tensor, log_decay: Tenso
 
 
 class WedgeMemory(nn.Module):
-    def __init__(self, blocks: int) -> None:
+    """With `pairs`, each value is stored under the key of the position before it."""
+
+    def __init__(self, blocks: int, pairs: bool = False) -> None:
         super().__init__()
+        self.pairs = pairs
         self.vectors = nn.Linear(3 * blocks * COEFFICIENTS, 3 * blocks * DIM, bias=False)
         # The decays start between 0.9 and 0.99, as the sigmoids of these.
         self.decay = nn.Parameter(torch.linspace(2.2, 4.6, blocks))
 
     def forward(self, flat_record: Tensor) -> Tensor:
         keys, values, queries = self.vectors(flat_record).unflatten(-1, (3, -1, DIM)).unbind(2)
+        if self.pairs:
+            # Keys and queries are time-like and values space-like. So a query is orthogonal to
+            # every value, and reads a sum of values, each weighed by its key's cosine with it.
+            space = algebra.eta(values) > 0
+            keys, queries = (F.normalize(part * ~space, dim=-1) for part in (keys, queries))
+            keys, values = F.pad(keys, (0, 0, 0, 0, 1, 0))[:, :-1], values * space
         read = wedge_recall(keys, values, queries, F.logsigmoid(self.decay))
         return read / (1 + read.square().sum(-1, keepdim=True)).sqrt()  # The sum has no bound.
 
@@ -53,16 +62,22 @@ def earlier_states(rotors: Tensor, states: Tensor, depth: int) -> Iterator[Tenso
 
 
 class TapeMemory(nn.Module):
-    """The record chooses among the earlier states, by how far back and by what they hold."""
+    """The record chooses among the earlier states, by how far back and by what they hold.
 
-    def __init__(self, blocks: int, depth: int) -> None:
+    With `steps`, it chooses among the directions of the steps into those states. A state depends
+    on every token before it, while a step depends mostly on one.
+    """
+
+    def __init__(self, blocks: int, depth: int, steps: bool = False) -> None:
         super().__init__()
-        self.depth = depth
+        self.depth, self.steps = depth, steps
         self.choice = nn.Linear(3 * blocks * COEFFICIENTS, blocks * (depth + DIM))
 
     def forward(self, flat_record: Tensor, rotors: Tensor, states: Tensor) -> Tensor:
         choice = self.choice(flat_record).unflatten(-1, (-1, self.depth + DIM))
         by_distance, query = choice.split([self.depth, DIM], -1)
-        earlier = torch.stack(list(earlier_states(rotors, states, self.depth)), -2)
+        earlier = torch.stack(list(earlier_states(rotors, states, self.depth + self.steps)), -2)
+        if self.steps:  # The floor keeps a step of mere rounding error from becoming a direction.
+            earlier = F.normalize(earlier.diff(dim=-2), dim=-1, eps=1e-3)
         weights = (by_distance + (earlier * query[..., None, :]).sum(-1)).softmax(-1)
         return (weights[..., None] * earlier).sum(-2)
