@@ -119,8 +119,11 @@ class Readout(nn.Module):
         if config.attention == "record":
             self.near = nn.Parameter(torch.full((config.blocks, 1), INITIAL_NEARNESS))
             block_features += COEFFICIENTS
-        self.wedge = WedgeMemory(config.blocks) if config.wedge_memory else None
-        self.tape = TapeMemory(config.blocks, config.tape_depth) if config.tape_depth else None
+        pairs, steps = config.wedge_memory == "pairs", config.tape_reads == "steps"
+        self.wedge = WedgeMemory(config.blocks, pairs) if config.wedge_memory else None
+        self.tape = (
+            TapeMemory(config.blocks, config.tape_depth, steps) if config.tape_depth else None
+        )
         block_features += DIM * (bool(self.wedge) + bool(self.tape))
         self.tower = nn.Sequential(
             nn.Linear(config.blocks * block_features, config.tower_width),
