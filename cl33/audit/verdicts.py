@@ -84,9 +84,10 @@ def _claim(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
         verdict = "holds"
         if omitted := sum(one.part == part for one in report.omitted):
             caveats = [f"{omitted} of its tests outside the core were not selected"]
+    own = {row.statement.rstrip(".") for row in rows}  # A user's part of one test has its words.
     return ClaimSummary(
         claim=part,
-        statement=STATEMENTS.get(part) or rows[0].statement.rstrip("."),
+        statement=STATEMENTS.get(part) or (own.pop() if len(own) == 1 else ""),
         verdict=verdict,
         known=known,
         rows=[row.id for row in deciding or rows],
