@@ -1,4 +1,4 @@
-"""Seeded rows for two toy tasks: naming where a walk has led, and recalling pairs after a gap."""
+"""Seeded rows for the toy tasks: following a walk, recalling pairs, and looking back."""
 
 from functools import cache
 from itertools import permutations
@@ -51,4 +51,15 @@ def recall_rows(rows: int, pairs: int, gap: int, seed: int) -> tuple[Tensor, Ten
     asked, answers = (np.take_along_axis(part, order, 1) for part in (keys, values))
     ids = np.concatenate([np.stack([keys, values], 2).reshape(rows, -1), fillers, asked], 1)
     targets = np.pad(answers, ((0, 0), (2 * pairs + gap, 0)), constant_values=UNSCORED)
+    return torch.from_numpy(ids), torch.from_numpy(targets)
+
+
+def lookback_rows(rows: int, steps_back: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Returns ids and targets, (rows, 2 × steps_back). The id i asks for the id i + 1 steps back.
+
+    Only the second half is scored, because there every question has an answer.
+    """
+    ids = np.random.default_rng(seed).integers(steps_back, size=(rows, 2 * steps_back))
+    targets = np.take_along_axis(ids, np.arange(2 * steps_back) - ids - 1, 1)
+    targets[:, :steps_back] = UNSCORED
     return torch.from_numpy(ids), torch.from_numpy(targets)

@@ -1,4 +1,4 @@
-"""The recorded results of the two toy tasks. `cl33 tasks` writes them."""
+"""The recorded results of the toy tasks. `cl33 tasks` writes them."""
 
 from typing import Literal
 
@@ -11,9 +11,9 @@ class TaskRun(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     seed: int
-    accuracy: dict[str, float]  # By a walk's length, or by "pairs,gap".
+    accuracy: dict[str, float]  # By a walk's length, by "pairs,gap", or by the most steps back.
     ratios: dict[str, float] = {}  # Navigation: perplexity under a cut, over intact.
-    accuracy_when_cut: dict[str, float] = {}  # Recall: with its memory zeroed after training.
+    accuracy_when_cut: dict[str, float] = {}  # With a memory zeroed after training.
     minutes: float
 
 
@@ -27,8 +27,9 @@ class TaskResults(BaseModel):
     recipe_sha256: str
     torch: str
     device: str
-    navigation: dict[str, TaskModel]
-    recall: dict[str, TaskModel]
+    navigation: dict[str, TaskModel] = {}
+    recall: dict[str, TaskModel] = {}
+    lookback: dict[str, TaskModel] = {}
 
 
 def grid_control() -> dict[str, float]:

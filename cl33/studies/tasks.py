@@ -1,4 +1,4 @@
-"""`cl33 tasks`: trains each model of the two toy tasks from each seed, and scores it."""
+"""`cl33 tasks`: trains each model of a recipe's toy tasks from each seed, and scores it."""
 
 import hashlib
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from cl33.bundle.slice_making import FROZEN
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import File, Tree
 from cl33.cuts import INNER_CUTS
+from cl33.errors import AuditError
 from cl33.measure.devices import available_device, device_name, use_true_fp32
 from cl33.models import designs
 from cl33.models.config import MEMORY_CUTS, Design, LMConfig, Size
@@ -63,11 +64,19 @@ class Recall(Task):
     test_gaps: Sizes
 
 
+class Lookback(Task):
+    steps_back: Size
+
+
+AnyTask = Navigation | Recall | Lookback
+
+
 class TaskRecipe(Section):
     format: Literal[1] = 1
     seeds: Size = 3
-    navigation: Navigation
-    recall: Recall
+    navigation: Navigation | None = None
+    recall: Recall | None = None
+    lookback: Lookback | None = None
 
 
 def run_tasks(
@@ -79,21 +88,22 @@ def run_tasks(
 ) -> TaskResults:
     """`work` keeps resumable state. `save` gets the first navigation model and a slice of walks."""
     recipe, where = read_toml(recipe_path, TaskRecipe), available_device(device)
+    tasks = {kind: task for kind, task in recipe if isinstance(task, AnyTask)}
+    if not tasks:
+        raise AuditError(f"{recipe_path}: it has no [navigation], [recall] or [lookback]")
+    if save and not recipe.navigation:
+        raise AuditError(f"{recipe_path}: it has no [navigation], so --save has nothing to keep")
     use_true_fp32()
-    found: dict[str, dict[str, TaskModel]] = {"navigation": {}, "recall": {}}
-    for kind, task in (("navigation", recipe.navigation), ("recall", recipe.recall)):
+    found: dict[str, Any] = {kind: {} for kind in tasks}  # By task, then by model.
+    for kind, task in tasks.items():
         for seed, name in product(range(recipe.seeds), task.models):
             key = hashlib.sha256(_settings(task, name, seed).encode()).hexdigest()[:16]
             state = (work or user_cache_path("cl33")) / f"{kind}-{key}.pt"
             subject, seconds = _trained(task, name, seed, state, device, recipe_path)
             with torch.no_grad():
-                scores = (
-                    _navigation_scores(subject, task)
-                    if isinstance(task, Navigation)
-                    else _recall_scores(subject, task)
-                )
-            if save and not found["navigation"]:
-                _ship(staging.folder_of(state), save, recipe.navigation)
+                scores = _scores(subject, task)
+            if save and isinstance(task, Navigation) and not found[kind]:
+                _ship(staging.folder_of(state), save, task)
             run = TaskRun(seed=seed, minutes=round(seconds / 60, 1), **scores)
             empty = TaskModel(parameters=subject.checkpoint.parameters, runs=[])
             found[kind].setdefault(name, empty).runs.append(run)
@@ -102,8 +112,7 @@ def run_tasks(
         recipe_sha256=sha256(recipe_path),
         torch=torch.__version__,
         device=device_name(where),
-        navigation=found["navigation"],
-        recall=found["recall"],
+        **found,
     )
 
 
@@ -114,7 +123,7 @@ def _settings(task: Task, name: str, seed: int) -> str:
 
 
 def _trained(
-    task: Navigation | Recall, name: str, seed: int, state: Path, device: str, origin: Path
+    task: AnyTask, name: str, seed: int, state: Path, device: str, origin: Path
 ) -> tuple[Subject, float]:
     """Returns the model as it was stored, and the seconds of its training."""
     design, settings = task.models[name].design, task.model | (task.models[name].model_extra or {})
@@ -123,6 +132,8 @@ def _trained(
             "vocab_size": task_data.NAVIGATION_VOCABULARY,
             "visible_ids": len(task_data.MOVES),
         }
+    elif isinstance(task, Lookback):
+        settings |= {"vocab_size": task.steps_back}
     config = validate(LMConfig, {"vocab_size": task_data.RECALL_VOCABULARY} | settings, origin)
     torch.manual_seed(seed)
     model = designs.build(design, config).to(device)
@@ -140,14 +151,42 @@ def _trained(
     ), seconds
 
 
-def _batch(task: Navigation | Recall, seed: int) -> tuple[Tensor, Tensor]:
+def _batch(task: AnyTask, seed: int) -> tuple[Tensor, Tensor]:
     if isinstance(task, Navigation):
         ids = task_data.walks(task.rows, task.moves, seed)
         return ids[:, :-1], ids[:, 1:]
+    if isinstance(task, Lookback):
+        return task_data.lookback_rows(task.rows, task.steps_back, seed)
     random = np.random.default_rng([seed, 1])
     return task_data.recall_rows(
         task.rows, random.choice(task.pairs), random.choice(task.gaps), seed
     )
+
+
+def _scores(subject: Subject, task: AnyTask) -> dict[str, Any]:
+    """A memory is cut at the hardest case that training had."""
+    if isinstance(task, Navigation):
+        return _navigation_scores(subject, task)
+    if isinstance(task, Recall):
+        hardest = task_data.recall_rows(task.test_rows, max(task.pairs), max(task.gaps), TEST_SEED)
+        cases = {
+            f"{pairs},{gap}": task_data.recall_rows(task.test_rows, pairs, gap, TEST_SEED)
+            for pairs, gap in product(task.pairs, task.test_gaps)
+        }
+    else:
+        hardest = task_data.lookback_rows(task.test_rows, task.steps_back, TEST_SEED)
+        cases = {str(task.steps_back): hardest}
+
+    def accuracy(rows: tuple[Tensor, Tensor], cut: str | None = None) -> float:
+        model, (ids, targets) = subject.model, (part.to(subject.device) for part in rows)
+        hits = model.head(model.read(model.emit(ids), cut)).argmax(-1) == targets
+        return round(float(hits[targets != task_data.UNSCORED].double().mean()), 4)
+
+    cuts = [cut for cut, key in MEMORY_CUTS.items() if subject.checkpoint.config[key]]
+    return {
+        "accuracy": {name: accuracy(rows) for name, rows in cases.items()},
+        "accuracy_when_cut": {cut: accuracy(hardest, cut) for cut in cuts},
+    }
 
 
 def _navigation_scores(subject: Subject, task: Navigation) -> dict[str, Any]:
@@ -162,24 +201,6 @@ def _navigation_scores(subject: Subject, task: Navigation) -> dict[str, Any]:
     has_scan = subject.checkpoint.config[ARCHITECTURE] == "OperatorLM"
     ratios = {cut: round(float(subject.ratio(cut)), 3) for cut in INNER_CUTS if has_scan}
     return {"accuracy": accuracy, "ratios": ratios}
-
-
-def _recall_scores(subject: Subject, task: Recall) -> dict[str, Any]:
-    model = subject.model
-
-    def accuracy(pairs: int, gap: int, cut: str | None = None) -> float:
-        rows = task_data.recall_rows(task.test_rows, pairs, gap, TEST_SEED)
-        ids, targets = (part.to(subject.device) for part in rows)
-        guesses = model.head(model.read(model.emit(ids), cut)).argmax(-1)
-        return round(float((guesses == targets)[:, -pairs:].double().mean()), 4)
-
-    cuts = [cut for cut, key in MEMORY_CUTS.items() if subject.checkpoint.config[key]]
-    return {
-        "accuracy": {
-            f"{p},{gap}": accuracy(p, gap) for p, gap in product(task.pairs, task.test_gaps)
-        },
-        "accuracy_when_cut": {cut: accuracy(max(task.pairs), max(task.gaps), cut) for cut in cuts},
-    }
 
 
 def _frozen_walks(task: Navigation) -> Any:

@@ -6,10 +6,12 @@ from cl33 import algebra
 from cl33.api import Unsupported, open_bundle
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.models.lm import OperatorLM, scan
-from cl33.models.memories import earlier_states, wedge_recall
+from cl33.models.memories import TapeMemory, WedgeMemory, earlier_states, wedge_recall
 from tests.support import TINY, audit, cl33, markov_rows
 
 BOTH = TINY.model_copy(update={"wedge_memory": True, "tape_depth": 5, "attention": "record"})
+VARIANTS = BOTH.model_copy(update={"wedge_memory": "pairs", "tape_reads": "steps", "layers": 0})
+each_config = pytest.mark.parametrize("config", [BOTH, VARIANTS], ids=["first", "variants"])
 
 
 def vectors(time):
@@ -52,9 +54,35 @@ def test_the_tape_returns_the_state_that_was_there_over_the_references_whole_con
     assert back == 1024
 
 
-def test_with_both_on_nothing_bypasses_or_leaks_and_each_cut_acts(mine):
+@torch.no_grad()
+def test_the_wedge_memory_of_pairs_reads_the_value_that_followed_a_key():
+    memory, record = WedgeMemory(1, pairs=True), torch.zeros(1, 5, 45)
+    memory.vectors.weight.copy_(torch.eye(18, 45))  # The record is then a key, a value and a query.
+    for time, axis in enumerate([0, 6 + 3, 1, 6 + 4, 12 + 1]):  # e0, e3, e1, e4, and e1 again.
+        record[0, time, axis] = 1
+    assert memory(record).nonzero().tolist() == [[0, 4, 0, 4]]
+
+
+@torch.no_grad()
+def test_the_tape_of_steps_reads_the_step_that_an_earlier_token_made():
+    memory = TapeMemory(1, 4, steps=True)
+    memory.choice.weight.zero_()
+    memory.choice.bias.copy_(50 * torch.eye(10)[2])  # It chooses three steps back.
+    rotors = algebra.exp(0.1 * torch.randn(2, 9, 1, 15, generator=torch.manual_seed(0)))
+    states = scan(rotors, torch.ones(1, 6))
+    truth = torch.nn.functional.normalize(states[:, :-1] - states[:, 1:], dim=-1)
+    torch.testing.assert_close(memory(torch.zeros(2, 9, 45), rotors, states)[:, 4:], truth[:, :-3])
+
+
+def test_a_config_names_what_the_tape_reads_only_when_that_is_steps():
+    assert "tape_reads" not in BOTH.model_dump_json()
+    assert VARIANTS.model_validate(VARIANTS.model_dump()) == VARIANTS
+
+
+@each_config
+def test_with_both_on_nothing_bypasses_or_leaks_and_each_cut_acts(mine, config):
     torch.manual_seed(0)
-    save_checkpoint(mine / "lm.pt", OperatorLM(BOTH), BOTH, 0)
+    save_checkpoint(mine / "lm.pt", OperatorLM(config), config, 0)
     for name in ("ledger.toml", "probe.pt"):
         (mine / name).unlink()
     assert cl33("freeze", mine).code == 0
@@ -70,9 +98,10 @@ def test_a_model_without_them_leaves_their_cuts_unmeasured(tiny, cut):
         open_bundle(tiny).subject(slice="frozen").ratio(cut)
 
 
+@each_config
 @torch.no_grad()
-def test_generation_a_token_at_a_time_keeps_the_memories():
-    model, ids, memory = OperatorLM(BOTH), torch.from_numpy(markov_rows(2, 9, 0)), None
+def test_generation_a_token_at_a_time_keeps_the_memories(config):
+    model, ids, memory = OperatorLM(config), torch.from_numpy(markov_rows(2, 9, 0)), None
     for part in ids.split([4, 1, 4], 1):
         logits, memory = model.step(part, memory)
     torch.testing.assert_close(logits, model(ids)[:, -1])
