@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerFast
 
-from cl33.bundle.tokenizer import pretrained_tokenizer, separator, start_token
+from cl33.bundle.tokenizer import SEPARATORS, pretrained_tokenizer, separator, start_token
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.devices import use_true_fp32
 from cl33.measure.generation import generate
@@ -229,7 +229,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 def _as_pretrained(spelling: Tokenizer) -> Any:
     """Gives a checkpoint's tokenizer the interface that a Hub model's has."""
-    start, end = start_token(spelling), separator(spelling)
+    start, usual = start_token(spelling), map(spelling.token_to_id, SEPARATORS)
+    end = next((token for token in (separator(spelling), *usual) if token is not None), None)
     return PreTrainedTokenizerFast(
         tokenizer_object=spelling,
         bos_token=None if start is None else spelling.id_to_token(start),

@@ -152,7 +152,13 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None]:
+        # One failed download is an error in fifty tests. The summary gives each such cause once.
+        errors = terminalreporter.stats.get("error", [])
+        counted = list(errors)
+        if self.lines:
+            errors[:] = [one for one in errors if not _is_told_in_summary(one)]
         yield  # pytest lists its failed tests first, so that the claims end the run.
+        errors[:] = counted
         if self.lines:
             terminalreporter.section("claims")
             for line in self.lines:
@@ -179,3 +185,8 @@ class Controller:
         if self.without_gpu:
             report.notes.append(f"No GPU: {len(self.without_gpu)} CUDA tests skipped.")
         return report
+
+
+def _is_told_in_summary(error: pytest.TestReport) -> bool:
+    """A crash has a traceback as well, which only pytest prints."""
+    return "cl33_row" in vars(error) and isinstance(error.longrepr, str)

@@ -48,7 +48,7 @@ def test_the_sound_twins_are_not_accused(mine, foreign):
         result = refrozen(folder, "--studies")
         assert result.code == 0 and result.having("pass") >= {"floor", "swap", "causal", "readable"}
         assert not result.rows["zero_jump"]["caution"]
-        assert result.rows["causal"]["covered"].startswith("all ")
+        assert result.rows["causal"]["covered"] == "every split"
         assert result.rows["record_only"]["cannot_fail"] == (
             "record_only" not in result.having("pass")
         )

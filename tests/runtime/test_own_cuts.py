@@ -196,7 +196,7 @@ def test_a_plain_model_has_no_record_and_must_match_its_pins(example, tmp_path):
                 "printed": "50257",
             },
         }
-    result = audit(folder, "--device=cpu")
+    result = audit(folder, "--device=cpu", "--studies")
     assert result.having("unmeasured") == {"floor", "swap", "top1", "tape"}
     assert {one["verdict"] for one in result.report["summary"]} == {"unmeasured"}
     for change, cause in (({"sha256": "0" * 64}, "do not match"), ({"revision": "main"}, "freeze")):

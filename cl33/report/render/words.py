@@ -133,8 +133,12 @@ def failures(report: Report) -> list[str]:
 
 def remarks(report: Report) -> list[str]:
     """Lists what a reader should know about the run, though it fails nothing."""
-    differences = "; ".join(report.bundle.differences_from_pins)
-    return report.notes + [f"differs from our pins: {differences}"] * bool(differences)
+    bundle, lines = report.bundle, list(report.notes)
+    if bundle.differences_from_pins:
+        lines.append(f"differs from our pins: {'; '.join(bundle.differences_from_pins)}")
+    if bundle.unchecked and any(map(results.is_file, report.rows)):
+        lines.append(f"files not checked: {', '.join(bundle.unchecked)}")
+    return lines
 
 
 def coverage_lines(report: Report) -> list[str]:
