@@ -17,6 +17,10 @@ class ManifestMismatch(AuditError):
     """A file is missing, or its bytes are not the ones that the manifest lists."""
 
 
+class ScriptFault(AuditError):
+    """A release's own script crashes, skips rows, or prints another figure than it computes."""
+
+
 class Unsupported(AuditError):
     """This model or this run cannot do an optional thing, such as an inner cut."""
 

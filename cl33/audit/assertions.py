@@ -7,6 +7,7 @@ and the gate need nothing more from a test than its assertion.
 import math
 from collections.abc import Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ from cl33.report.drift import drift_tolerance
 # These are added to a printed figure's rounding, because two fp32 kernels differ by more than that.
 RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
 ABSOLUTE_SLACK = {"bits": 1e-4}
+# An approximate figure is held to this where it is measured as its author measured it.
+AUTHORS_PROTOCOL_SLACK = 0.05
 # A ledger's decimal bounds are not exact in binary.
 _HAIR = 1e-12
 
@@ -41,6 +44,15 @@ class Expected:
         if self.entry.of is None:
             raise AuditError(f"rows.{self.case.key}: {self.entry.claim} needs an `of`")
         return self.entry.of
+
+    def hold_to_the_authors_protocol(self) -> None:
+        """Drops the allowances that the ledger makes for a protocol of ours."""
+        slack = self.entry.slack and min(self.entry.slack, AUTHORS_PROTOCOL_SLACK)
+        changes: dict[str, object] = {"slack": slack}
+        if self.entry.on_miss == "inconclusive":
+            changes |= {"on_miss": None, "fail_below": None, "reason": ""}
+        self.entry = self.entry.model_copy(update=changes)
+        self.case = replace(self.case, entry=self.entry)
 
     def choose(self, options: Mapping[str, T]) -> T:
         """Returns the option that the entry's `of` names."""

@@ -55,7 +55,7 @@ def gather_facts(state: State) -> Facts:
         resumed=done.resumed,
         protocol=done.protocol,
         environment=done.environment,
-        witness=state.witness,
+        witness=done.outputs,
         passage=state.passage,
     )
 

@@ -50,8 +50,15 @@ def claim_case(request: pytest.FixtureRequest) -> Iterator[Case]:
     if expected.case.device != "cpu":
         import torch
 
-        if not torch.cuda.is_available():
-            raise NoGpu("no GPU", _use_item_location=True)
+        from cl33.measure.devices import available_device
+
+        try:  # A device that was asked for has passed this already.
+            available_device(expected.case.device)
+        except AuditError as error:
+            reason = (
+                f"no GPU that torch can use: {error}" if torch.cuda.device_count() else "no GPU"
+            )
+            raise NoGpu(reason, _use_item_location=True) from None
         take_a_gpu(request.config)
     case, bundle = expected.case, request.config.stash[STATE].bundle
     if case.entry.checkpoint:  # Cases come grouped, so one model in memory is enough.
@@ -90,8 +97,10 @@ def subject(request: pytest.FixtureRequest, bundle: Bundle, claim_case: Case) ->
     found = bundle.subject(entry.checkpoint, entry.slice, device)
     if entry.slice:
         found.plan(*request.config.stash[STATE].planned.pop(pass_key(claim_case), ()))
+        if found.is_scripts_own_text:
+            expected_by(request.node).hold_to_the_authors_protocol()
     guard = request.node.stash.get(_GUARD, None)
-    return guard.on(found.rows) if guard else found
+    return guard.on(found.rows, found.caution) if guard else found
 
 
 @pytest.fixture
@@ -154,5 +163,4 @@ def witness(pytestconfig: pytest.Config, subject: "Subject") -> "Witness":
     """The release's own scripts: run on request, or when we cannot bind the model ourselves."""
     from cl33.runtime.second_witness import Witness
 
-    state = pytestconfig.stash[STATE]
-    return Witness(subject, state.witness, wanted=pytestconfig.option.witness)
+    return Witness(subject, wanted=pytestconfig.option.witness)

@@ -31,8 +31,8 @@ class GuardedSubject:
             subject = Subject(Passes(weights), subject.rows)
         return getattr(subject, name)
 
-    def on(self, rows: Any) -> "GuardedSubject":
-        return GuardedSubject(self._subject.on(rows), self._before)
+    def on(self, rows: Any, caution: str = "") -> "GuardedSubject":
+        return GuardedSubject(self._subject.on(rows, caution), self._before)
 
     def restore(self) -> None:
         """If the test has left a change, has the model loaded anew, and raises."""

@@ -11,7 +11,6 @@ from cl33.audit.facts import gather_facts
 from cl33.audit.fixtures import NoGpu, expected_by
 from cl33.audit.preflight import announce_what_binds
 from cl33.audit.results import crash_of, result_of
-from cl33.audit.second_opinion import reconsider
 from cl33.audit.state import STATE
 from cl33.errors import AuditError
 from cl33.report.notation import visible
@@ -55,8 +54,6 @@ def pytest_runtest_makereport(
     crash = crash_of(expected, item.function, error)
     row = result_of(expected, error, crash, option.quick)
     if crash is None and error is not None:
-        with _uncaptured(item):
-            row = reconsider(state, expected, row)
         error.args = (_explanation(row),) if expected.figure is not None else error.args
     if isinstance(crash, AuditError | pytest.skip.Exception | pytest.xfail.Exception):
         call.excinfo = None  # Its message says it all, and a traceback is slow to format.

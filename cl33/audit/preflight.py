@@ -53,6 +53,8 @@ def _lines(bundle: Bundle, cases: list[Case]) -> list[str]:
             checks = [Check(MODEL, error)]
         lines = check_lines(entry.file or name, checks) + lines
     for name in dict.fromkeys(filter(None, (case.entry.slice for case in cases))):
+        if bundle.ledger.slices[name].wikitext:  # The script's own mode may need none of ours.
+            continue
         if (check := attempted("anything on it", partial(bundle.slice, name))).problem:
             lines += check_lines(f"the slice {name}", [check])
     return lines

@@ -79,7 +79,7 @@ def result_of(
     row.curve = figure.curve and [(length, _rounded(value, 3)) for length, value in figure.curve]
     if (stated := case.entry.range) and case.held_to(expected.claimed) != stated:
         row.overruled = stated.text
-    row.caution = _joined(expected.caution, _caution(row, figure))
+    row.caution = _joined(expected.caution, figure.caution, _caution(row, figure))
     if error is not None:
         miss = "" if expected.is_met() or row.claim == MANIFEST_CLAIM else _miss(row, figure)
         row.detail = _joined(miss, note, figure.worst) or visible(first_line(error))

@@ -26,7 +26,6 @@ class State:
     planned: dict[PassKey, set[str]] = field(default_factory=dict)  # The cuts of each pass.
     files_reported: set[str] = field(default_factory=set)
     passage: Passage | None = None
-    witness: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         cases = make_cases(self.bundle, self.devices, self.declared)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cl33.audit.assertions import Expected
 from cl33.catalogue import CLAIM_1, CLAIM_2, HEADLINE_PARTS, MANIFEST_CLAIM
-from cl33.errors import IntegrityError, ManifestMismatch, NoRecord, Unsupported
+from cl33.errors import IntegrityError, ManifestMismatch, NoRecord, ScriptFault, Unsupported
 from cl33.report.schema import STATEMENTS, ClaimSummary, ClaimVerdict, Report, Row, Verdict
 
 
@@ -24,7 +24,7 @@ def judge(expected: Expected, failed: bool, crash: BaseException | None = None) 
         # A bad file fails the test that is about it. Any other test could not measure.
         finding = ManifestMismatch if claim.name == MANIFEST_CLAIM else IntegrityError
         is_finding = claim.kind == "integrity" and isinstance(crash, finding)
-        return Judgement("fail" if is_finding else "error")
+        return Judgement("fail" if is_finding or isinstance(crash, ScriptFault) else "error")
     if figure is not None and not figure.is_finite:
         return Judgement("fail" if expected.accepted and not entry.on_miss else "error")
 

@@ -74,7 +74,7 @@ class Jobs:
 
         Random ids are never hits, so the targets are the probe's own 1st, 2nd, 5th and 6th choices.
         """
-        probe, emit = self.subject.weights.probe
+        probe, emit, *_ = self.subject.weights.probe
         logits = probe.head(probe.read(emit(self.text).captured().flatten(0, 1)))
         ranks = torch.tensor([0, 1, 4, 5]).repeat(len(logits))[: len(logits)].to(logits.device)
         targets = logits.topk(6).indices.gather(1, ranks[:, None]).view_as(self.text)

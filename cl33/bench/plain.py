@@ -24,7 +24,7 @@ def score(model: OperatorModel, ids: Tensor, cut: str) -> float:
 
 def decode(subject: Subject, ids: Tensor) -> tuple[float, int, int]:
     """Returns the summed loss, and the hits in the top 1 and the top 5."""
-    probe, emit = subject.weights.probe
+    probe, emit, *_ = subject.weights.probe
     logits = probe.head(probe.read(emit(ids).captured().flatten(0, 1)))
     hits = logits.topk(5).indices == ids.reshape(-1, 1)
     return nats(logits, ids), int(hits[:, 0].sum()), int(hits.sum())

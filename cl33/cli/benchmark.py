@@ -22,6 +22,16 @@ def _spread(values: list[float], unit: str) -> str:
     return f"{median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
 
 
+def _beside_the_scripts(found: dict[str, Any] | None) -> list[str]:
+    if not found:
+        return []
+    table = found["seconds"] | {"ours over the scripts'": found["ratio"]}
+    return [
+        f"{name:<28}" + "".join(f"{value:>10,.2f} {clock}" for clock, value in clocks.items())
+        for name, clocks in table.items()
+    ]
+
+
 def _lines(found: dict[str, Any]) -> list[str]:
     lines = [
         f"{found['model']}: {found['parameters']:,} parameters; {found['binding']}",
@@ -42,6 +52,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         f" token in the grid, {gaps['heldout']:.1g} in decoding",
         *(f"a fast path was not used: {reason}" for reason in found["gave_way"]),
         f"peak memory of both ways: {f'{peak / 1e9:.1f} GB' if peak else 'unknown'}",
+        *_beside_the_scripts(found["scripts"]),
     ]
 
 
@@ -55,6 +66,7 @@ def bench(
     adapter: Adapter = None,
 ) -> None:
     """Time the audit's path beside the plain one, at the published shape with random weights."""
+    from cl33.bench.scripts import against_the_scripts
     from cl33.bench.subject import random_subject
     from cl33.bench.timing import benchmark
     from cl33.measure.devices import available_device
@@ -70,6 +82,6 @@ def bench(
         settings(trust_code, adapter),
     )
     with nullcontext(given) if given else random_subject(device) as subject:
-        found = benchmark(subject, rounds)
+        found = benchmark(subject, rounds) | {"scripts": against_the_scripts(subject.weights)}
     show(found, as_json, _lines(found))
     raise typer.Exit(0 if found["agrees"] else 1)

@@ -37,9 +37,10 @@ def doctor(
 ) -> None:
     """Say what an audit would measure, and write one file to send us. No long pass is run."""
     from cl33.audit.facts import versions
-    from cl33.foreign.draft import draft_adapter
+    from cl33.cli.draft import draft_adapter
     from cl33.measure.devices import available_device, device_name, precision
-    from cl33.runtime.checkup import MODEL, PROBE, check_lines, check_up
+    from cl33.runtime.bindings import Unbound
+    from cl33.runtime.checkup import check_lines, check_up
 
     opened = Bundle.open(bundle, ledger, settings(trust_code, adapter))
     check_outputs([out], [opened.ledger_path, adapter])
@@ -53,12 +54,11 @@ def doctor(
         for line in check_lines(subject.weights.name, checks):
             say(line)
         checkpoints[subject.weights.name] = seen = _description(subject, checks)
-        for problem in (one.problem for one in checks if one.what in (MODEL, PROBE)):
+        for problem in (one.problem for one in checks if one.what not in INNER_CUTS):
             binds &= problem is None
-            if not draft and (findings := getattr(problem, "findings", None)) is not None:
-                draft = draft_adapter(
-                    findings, str(problem), seen.get("probe", {}).get("tensors", {})
-                )
+            if not draft and isinstance(problem, Unbound):
+                shapes = seen.get("probe", {}).get("tensors", {})
+                draft = draft_adapter(subject.weights.findings, str(problem), shapes)
 
     facts = {
         "environment": versions() | machine | precision(),
@@ -98,7 +98,7 @@ def _description(subject: "Subject", checks: list["Check"]) -> dict[str, Any]:
             return list(map(redacted, value))
         return reduce(lambda text, one: text.replace(one, "…"), reversed(private), str(value))
 
-    findings = getattr(checks[0].problem or weights.binding, "findings", {})
+    findings = weights.findings
     module = {"module": repr(findings["module"]).splitlines()} if "module" in findings else {}
     return contents | {
         "checks": {what: redacted(problem or "ok") for what, problem in checks},

@@ -113,6 +113,7 @@ def bottleneck(
     """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
     from cl33.cuts import INNER_CUTS
     from cl33.measure.scoring import SWAP
+    from cl33.runtime.bindings import Unbound
     from cl33.runtime.subject import Subject
 
     chosen = settings(trust_code, adapter, batch_rows, resume)
@@ -121,23 +122,26 @@ def bottleneck(
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext, text_column))
     subject.plan("ops_off", SWAP, *(INNER_CUTS if grid else ()))
     native, off = subject.score(), subject.score("ops_off").perplexity
-    ratio, bypass = off / native.perplexity, subject.bypass()
+    ratio, bypass, swap = off / native.perplexity, None, "unmeasured, as the record is not proved"
+    with suppress(Unbound):  # The notes give the cause.
+        bypass = subject.bypass()
+        swap = f"{bypass:.2g} (largest logit change, on {bypass.covered})"
     lines = [
         _title(subject, native.tokens, "tokens"),
         f"native perplexity   {native.perplexity:,.3f}",
         f"ops-off perplexity  {off:,.3f}",
         f"ratio               {ratio:,.3f}×",
-        f"swap test           {bypass:.2g} (largest logit change, on {bypass.covered})",
+        f"swap test           {swap}",
     ]
     ratios: dict[str, float | None] = dict.fromkeys(INNER_CUTS if grid else ())
     for cut in ratios:
         try:
             ratios[cut] = subject.ratio(cut)
             lines.append(f"{cut:<20}{ratios[cut]:,.3f}×")
-        except Unsupported as error:
+        except (Unsupported, Unbound) as error:
             lines.append(f"{cut:<20}unmeasured: {error}")
-    results = {"tokens": native.tokens, "native_ppl": native.perplexity, "ops_off_ppl": off}
-    results |= {"ratio": ratio, "bypass": bypass}
+    results: dict[str, Any] = {"tokens": native.tokens, "native_ppl": native.perplexity}
+    results |= {"ops_off_ppl": off, "ratio": ratio, "bypass": bypass}
     show(results | ({"grid": ratios} if grid else {}) | _provenance(subject), as_json, lines)
 
 

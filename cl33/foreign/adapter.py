@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from cl33.algebra import COEFFICIENTS
 from cl33.bundle.checkpoints import Checkpoint
-from cl33.bundle.tree import File
 from cl33.cuts import INNER_CUTS
 from cl33.errors import AuditError, Unsupported
-from cl33.foreign.search.binder import context_of
 from cl33.foreign.witness.code import Code
 from cl33.foreign.witness.tensors import Stop
-from cl33.measure.protocol import Decoder, OperatorModel
+from cl33.measure.protocol import BoundProbe, OperatorModel
 from cl33.measure.tiles import columns
 from cl33.record import Edit, Record
 
@@ -113,29 +111,24 @@ class AdapterBinding:
     switch = None
     context_is_a_guess = True
 
-    def __init__(
-        self, code: Code, path: Path, checkpoint: Checkpoint, device: torch.device
-    ) -> None:
-        self.code, self.name, self.device = code, path.name, device
+    def __init__(self, code: Code, path: Path, checkpoint: Checkpoint, context: int) -> None:
+        self.code, self.name, self.device = code, path.name, code.device
         self.functions = self._call(runpy.run_path, str(path))
         theirs = self._made("load_model", checkpoint.config, checkpoint)
         if not hasattr(theirs, "forward"):
             raise AuditError(f"{self.name}: load_model must return an object with a forward")
         parts = [theirs, *vars(theirs).values()]
         self.module = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
-        self.module.float().eval().requires_grad_(False).to(device)
-        context = context_of(checkpoint.config)
-        self.model: OperatorModel = AdaptedModel(theirs, self._call, context, device)
+        self.module.float().eval().requires_grad_(False).to(self.device)
+        self.model: OperatorModel = AdaptedModel(theirs, self._call, context, self.device)
         self.evidence = [f"the adapter {self.name}"]
 
-    def probe(
-        self, file: File, checkpoint: Checkpoint
-    ) -> tuple[Decoder, Callable[[Tensor], Record]]:
+    def probe(self, checkpoint: Checkpoint, script: object) -> BoundProbe:
         function = self._made("load_probe", checkpoint.metadata, checkpoint)
         if isinstance(function, nn.Module):
             function.float().eval().to(self.device)
         record = self.model.emit(torch.zeros(1, 2, dtype=torch.int64, device=self.device))
-        return AdaptedProbe(function, self._call, record.captured()[0]), self.model.emit
+        return BoundProbe(AdaptedProbe(function, self._call, record.captured()[0]), self.model.emit)
 
     def _made(self, maker: str, settings: dict[str, Any], checkpoint: Checkpoint) -> Any:
         if maker not in self.functions:

@@ -7,6 +7,7 @@ on other kernels and so round differently.
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,13 @@ from cl33.measure.float64 import in_float64
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import gap_figure, other_text
-from cl33.record import Record
 
 # Attention kernels work in chunks whose sizes are multiples of this.
 CHUNK = 64
 # The splits of the first chunk are tried on rows that are cut to this length, which is far cheaper.
 OPENING_LENGTH = 128
+# The edges of chunks within this many positions are tried on rows of one length.
+EDGE_SPAN = 256
 # Every split of every row is tried if that takes at most this many tokens.
 TOKEN_BUDGET = 32_768
 MIN_DRAWN_SPLITS, DRAWN_BATCHES = 6, 3
@@ -63,7 +65,9 @@ def plan_trials(rows: int, length: int, batch: int, seed: int, exhaustive: bool)
     opening = [split for split in every if split <= CHUNK]
     edges = [split for split in every if split > CHUNK - 2 and (split + 1) % CHUNK <= 2]
     trials = [_trial(batches[0], opening, min(length, OPENING_LENGTH))]
-    trials += [_trial(batches[0], edges, length)] if edges else []
+    # A row is cut a chunk or more after an edge. Every token still lies behind the edge before it.
+    for end, some in groupby(edges, lambda edge: (edge // EDGE_SPAN + 1) * EDGE_SPAN + CHUNK):
+        trials.append(_trial(batches[0], list(some), min(length, end)))
 
     spent = sum(len(trial.passes) * len(trial.rows) * trial.length for trial in trials)
     others = batches[1 : 1 + DRAWN_BATCHES] or batches
@@ -122,12 +126,12 @@ def future_leak(
 
     def rerun(trial: Trial, splits: list[int]) -> Tensor:
         text, other = texts(trial)
-        return _gaps(model, recorded_pass(model, text), text, other, splits)
+        return _gaps(model, _outputs(model, text), text, other, splits)
 
     found = []
     for trial in trials:
         text, other = texts(trial)
-        before = recorded_pass(model, text)
+        before = _outputs(model, text)
         for splits in trial.passes:
             found.append((_gaps(model, before, text, other, splits), trial, splits))
             done()
@@ -177,9 +181,17 @@ def _without_rounding(gaps: Tensor, measure: Callable[[], Tensor]) -> Tensor:
         ) from error
 
 
+def _outputs(model: OperatorModel, text: Tensor) -> tuple[Logits, Tensor]:
+    """Returns the logits, and the record as (rows, time, width), or zeros if it is not found."""
+    if not getattr(model, "has_record", True):
+        return model_logits(model, text), torch.zeros(*text.shape, 1, device=text.device)
+    logits, record = recorded_pass(model, text)
+    return logits, torch.cat(record, -1).flatten(2)
+
+
 def _gaps(
     model: OperatorModel,
-    before: tuple[Logits, Record],
+    before: tuple[Logits, Tensor],
     text: Tensor,
     other: Tensor,
     splits: Iterable[int],
@@ -187,8 +199,8 @@ def _gaps(
     """Changes each row from its split on, and returns each row's largest earlier change."""
     positions = torch.arange(text.shape[1], device=text.device)
     earlier = positions < positions.new_tensor(list(splits))[:, None]
-    logits, record = recorded_pass(model, torch.where(earlier, text, other))
-    moved = (torch.cat(record, -1) - torch.cat(before[1], -1)).abs().flatten(2).amax(2)
+    logits, record = _outputs(model, torch.where(earlier, text, other))
+    moved = (record - before[1]).abs().amax(2)
     odds = logits.gaps(before[0], earlier, odds=True).view_as(text)
     return torch.maximum(odds, moved.where(earlier, 0)).amax(1)
 

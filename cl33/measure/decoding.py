@@ -41,12 +41,20 @@ def probe_logits(probe: Decoder, record: Record) -> Logits:
 @torch.no_grad()
 def decode_rows(probe: Decoder, record: Record, ids: Tensor) -> Sums:
     """Decodes a record and scores it against its ids, (rows, time) → (rows, len(SUMS) + time)."""
-    targets = ids.flatten()
-    scan = probe_logits(probe, record).scan(targets, top=6)
-    measures = torch.stack([scan.losses, *_hits(scan, targets, 1), *_hits(scan, targets, 5)], 1)
-    sums = measures.unflatten(0, ids.shape).sum(1)
-    first_nats, predictions = scan.losses.view_as(ids)[:, :1], scan.top_tokens[:, 0].view_as(ids)
-    return torch.cat([sums, first_nats, predictions], 1).cpu().numpy()
+    scores = position_scores(probe_logits(probe, record), ids.flatten())
+    return row_sums(scores.unflatten(0, ids.shape))
+
+
+def position_scores(logits: Logits, targets: Tensor) -> Tensor:
+    """Returns each position's loss, its hits as SUMS lists them, and its prediction."""
+    scan = logits.scan(targets, top=6)
+    hits = [*_hits(scan, targets, 1), *_hits(scan, targets, 5)]
+    return torch.stack([scan.losses, *hits, scan.top_tokens[:, 0].double()], 1)
+
+
+def row_sums(scores: Tensor) -> Sums:
+    """Takes `position_scores` as (rows, time, scores)."""
+    return torch.cat([scores[..., :-1].sum(1), scores[:, :1, 0], scores[..., -1]], 1).cpu().numpy()
 
 
 def _hits(scan: Scan, targets: Tensor, top: int) -> list[Tensor]:
@@ -63,6 +71,7 @@ class Decoding:
     rows: Sums  # What `decode_rows` returned.
     ids: NDArray[np.integer]
     sources: NDArray[np.str_] | None = None  # The source of each row.
+    caution: str = ""  # What a reader of any of its figures should know.
 
     @property
     def positions(self) -> int:
@@ -82,7 +91,8 @@ class Decoding:
 
     @property
     def ce_bits(self) -> Figure:
-        return Figure.pooled(self._sums("nats") / np.log(2), self._counts, "bits")
+        nats = self._sums("nats")
+        return Figure.pooled(nats / np.log(2), self._counts, "bits").with_caution(self.caution)
 
     @property
     def nats_after_first(self) -> Sums:
@@ -94,7 +104,7 @@ class Decoding:
             known = "none" if self.sources is None else ", ".join(np.unique(self.sources))
             raise AuditError(f"the slice has no rows from {name}; its sources are: {known}")
         chosen = self.sources == name
-        return Decoding(self.rows[chosen], self.ids[chosen], self.sources[chosen])
+        return Decoding(self.rows[chosen], self.ids[chosen], self.sources[chosen], self.caution)
 
     def top1_among(self, positions: NDArray[np.bool_]) -> Figure:
         if not positions.any():
@@ -120,4 +130,4 @@ class Decoding:
         span = (float(sure / self.positions), float(possible / self.positions))
         figure = Figure.pooled(self._sums(name), self._counts, "rate", span if few_ties else None)
         figure.grain = 1 / self.positions
-        return figure
+        return figure.with_caution(self.caution)

@@ -58,6 +58,7 @@ class Figure(float):
     covered: str = ""  # What a check looked at, such as "all 24 rows".
     worst: str = ""  # Where it found its largest gap.
     cannot_fail: str = ""  # Why it holds by construction, if it does.
+    caution: str = ""  # What its reader should know, such as that it is the script's own.
     rows: int = 0
     by_row: ByRow | None = None
 
@@ -85,6 +86,10 @@ class Figure(float):
             figure.by_row = Pooled(sums=_kept(sums), counts=_kept(counts), exponential=exponential)
         return figure
 
+    def with_caution(self, caution: str) -> Self:
+        self.caution = caution
+        return self
+
     @property
     def is_finite(self) -> bool:
         return all(map(math.isfinite, (self, *self.span)))
@@ -101,6 +106,7 @@ class Figure(float):
         self, other: float, operation: Literal["ratio", "difference"], unit: Unit
     ) -> "Figure":
         figure = Figure(OPERATIONS[operation](float(self), float(other)), unit)
+        figure.caution = self.caution
         if self.by_row and isinstance(other, Figure) and other.by_row and other.rows == self.rows:
             figure.rows = self.rows
             figure.by_row = Combined(operation=operation, left=self.by_row, right=other.by_row)

@@ -81,7 +81,6 @@ class Logits:
         ours, theirs = self.weight, other.weight
         if ours is None or theirs is None or not (ours is theirs or ours.equal(theirs)):
             return False
-        # The binder represents a missing bias as zeros.
         zeros = ours.new_zeros(len(ours))
         return torch.equal(*(zeros if one is None else one for one in (self.bias, other.bias)))
 

@@ -50,6 +50,8 @@ class Decoder(Protocol):
 class BoundProbe(NamedTuple):
     decoder: Decoder
     emit: Callable[[Tensor], Record]  # Maps ids to the record that this probe was trained on.
+    evidence: str = ""
+    caution: str = ""
 
 
 def forward_edited(model: OperatorModel, ids: Tensor, edit: Edit | None) -> Tensor:

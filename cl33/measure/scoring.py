@@ -28,6 +28,7 @@ SWAP = "swap"
 class Score:
     nats: Sums  # Each row's summed loss.
     counts: Sums  # Each row's number of scored tokens.
+    caution: str = ""
 
     @property
     def tokens(self) -> int:
@@ -35,7 +36,7 @@ class Score:
 
     @property
     def perplexity(self) -> Figure:
-        return Figure.pooled(self.nats, self.counts, "perplexity")
+        return Figure.pooled(self.nats, self.counts, "perplexity").with_caution(self.caution)
 
     def bits_per_byte(self, text_bytes: NDArray[np.number]) -> Figure:
         """`text_bytes` is the UTF-8 length of the text that each row scores."""
@@ -151,6 +152,7 @@ class _Batch:
         return float(self.native.gaps(self._uncut).nan_to_num(torch.inf).max())
 
     def _read(self, cut: str | None) -> Logits:
-        model = self.model
-        features = model.read(self.record.clone(), cut)
-        return logits_of(lambda: model.head(features), self.text.numel(), model.vocab_size)
+        model, positions = self.model, self.text.numel()
+        return logits_of(
+            lambda: model.head(model.read(self.record.clone(), cut)), positions, model.vocab_size
+        )

@@ -1,16 +1,13 @@
 """Wraps a module that already implements `OperatorModel`, and so needs no adapter."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from cl33.bundle.checkpoints import Checkpoint
-from cl33.bundle.tree import File
 from cl33.errors import ADAPTER_HELP, AuditError
-from cl33.measure.protocol import Decoder, OperatorModel
-from cl33.record import Record
+from cl33.measure.protocol import BoundProbe, OperatorModel
 
 
 class NativeBinding:
@@ -22,7 +19,5 @@ class NativeBinding:
         self.model: OperatorModel = module
         self.evidence = [evidence]
 
-    def probe(
-        self, file: File, checkpoint: Checkpoint
-    ) -> tuple[Decoder, Callable[[Tensor], Record]]:
-        raise AuditError(f"{file.name}: not a probe that cl33 trained; {ADAPTER_HELP}")
+    def probe(self, checkpoint: Checkpoint, script: object) -> BoundProbe:
+        raise AuditError(f"{checkpoint.name}: not a probe that cl33 trained; {ADAPTER_HELP}")

@@ -126,7 +126,24 @@ class Bundle:
         subject = self.subjects[checkpoint, device]
         if slice and entry.hub and (stated := self.ledger.slices.get(slice)) and stated.wikitext:
             require_gpt2(subject.passes)  # A ledger's WikiText is cut with GPT-2's tokens.
+        if slice and self._is_for_the_script(slice) and (script := subject.weights.judge()):
+            if isinstance(windows := script.wikitext, Slice):
+                self.use_slice(f"{slice} of {checkpoint}", windows)
+                return subject.on(windows)
+            caution = (
+                f"WikiText is cut by our protocol, as the script's mode did not run: {windows}"
+            )
+            subject.passes.notes[caution] = None
+            return subject.on(self.slice(slice), caution)
         return subject.on(self.slice(slice)) if slice else subject
+
+    def _is_for_the_script(self, name: str) -> bool:
+        """Whether a slice is WikiText, and its figures were not frozen under our own protocol."""
+        stated = self.ledger.slices.get(name)
+        is_frozen = any(
+            one.slice == name and one.basis == "frozen" for one in self.ledger.rows.values()
+        )
+        return bool(stated and stated.wikitext and stated.every == 1 and not is_frozen)
 
     def unload_all_but(self, checkpoint: str | None = None, device: str | None = None) -> None:
         """Frees the other models' weights. What they measured is kept."""

@@ -7,10 +7,15 @@ from typing import NamedTuple
 import torch
 
 from cl33.cuts import INNER_CUTS
-from cl33.errors import AuditError
+from cl33.errors import AuditError, ScriptFault
 from cl33.runtime.subject import Subject
 
 MODEL, PROBE = "Claim 1", "Claim 2"
+# What a claim splits into, where only the script can run it.
+PARTS = {
+    MODEL: ("Claim 1's figures and causality, by its script", "the swap test"),
+    PROBE: ("Claim 2's figures, by its script", "what the probe sees"),
+}
 SAMPLE_POSITIONS = 16
 
 
@@ -28,10 +33,22 @@ def check_up(subject: Subject, probe: bool, cuts: Iterable[str] = INNER_CUTS) ->
         with torch.no_grad():
             model.read(model.emit(ids[None] % model.vocab_size), cut)
 
-    attempts: dict[str, Callable[[], object]] = {MODEL: lambda: subject.model}
-    attempts |= {PROBE: lambda: subject.probe} if probe else {}
-    attempts |= {cut: partial(cut_short_row, cut) for cut in cuts}
-    return [attempted(what, attempt) for what, attempt in attempts.items()]
+    checks = _claim(subject, MODEL) + (_claim(subject, PROBE) if probe else [])
+    return checks + [attempted(cut, partial(cut_short_row, cut)) for cut in cuts]
+
+
+def _claim(subject: Subject, claim: str) -> list[Check]:
+    weights, decodes = subject.weights, claim == PROBE
+    try:
+        if not (script := weights.judge(decodes)):
+            return [attempted(claim, lambda: subject.probe if decodes else subject.model)]
+        objection = weights.objection(script.stored, decodes)
+        fault = script.known_problem(script.stored)
+    except AuditError as error:
+        return [Check(claim, error)]
+    if not objection:
+        return [Check(claim, fault if isinstance(fault, ScriptFault) else None)]
+    return [Check(PARTS[claim][0], fault), Check(PARTS[claim][1], objection)]
 
 
 def attempted(what: str, attempt: Callable[[], object]) -> Check:

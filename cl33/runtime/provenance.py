@@ -17,6 +17,7 @@ class Provenance:
     training: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     resumed: dict[str, list[int]] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)  # What the release's scripts printed.
     protocol: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -32,6 +33,8 @@ class Provenance:
                 found = pinned.verified
                 self.files = self.files | {f"{pinned.repository}/{found.file}": found.sha256}
         self.notes += subject.passes.notes
+        for script in subject.weights.scripts.values():
+            self.outputs |= script.outputs
         self.resumed |= subject.passes.resumed
         self.protocol = {
             "perplexity": "rows of T + 1 ids score T tokens; nats are summed in float64",

@@ -20,10 +20,10 @@ from cl33.bundle.text import typed_slice
 from cl33.bundle.tokenizer import END_OF_TEXT, separator, spell_in_text
 from cl33.bundle.tree import File
 from cl33.cuts import NATIVE, OPS_OFF, cut_named, named, public_name
-from cl33.errors import AuditError, IntegrityError, Unsupported
-from cl33.foreign.witness.replayed_probe import ReplayedProbe
+from cl33.errors import AuditError, IntegrityError, ScriptFault, Unsupported
+from cl33.foreign.witness.run import Run
 from cl33.measure import causality, structure
-from cl33.measure.assumptions import CHECKED_POSITIONS, require_assumptions
+from cl33.measure.assumptions import CHECKED_POSITIONS, REPEATABLE, require_assumptions
 from cl33.measure.decoding import SUMS, Decoding, decode_rows, probe_logits
 from cl33.measure.edits import Edits, examine
 from cl33.measure.figure import Figure, Sums
@@ -32,6 +32,7 @@ from cl33.measure.protocol import Decoder, OperatorModel, model_logits
 from cl33.measure.scoring import SWAP, Score, Scorer
 from cl33.models.probe import Probe
 from cl33.record import Edit, Record, RecordedText
+from cl33.runtime.bindings import Unbound
 from cl33.runtime.passes import DECODING, Passes
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
 from cl33.runtime.weights import Weights
@@ -48,6 +49,7 @@ class Subject:
 
     passes: Passes
     rows: Slice | None = None
+    caution: str = ""  # What a reader of any figure on these rows should know.
 
     @classmethod
     def open(
@@ -59,9 +61,9 @@ class Subject:
     ) -> "Subject":
         return cls(Passes(Weights(source, probe, device, settings or Settings())))
 
-    def on(self, rows: Slice) -> "Subject":
+    def on(self, rows: Slice, caution: str = "") -> "Subject":
         """Returns the same checkpoint on another slice. The two share their weights and cache."""
-        return replace(self, rows=rows)
+        return replace(self, rows=rows, caution=caution)
 
     @property
     def weights(self) -> Weights:
@@ -118,6 +120,8 @@ class Subject:
 
     def score(self, cut: str | Edit = NATIVE) -> Score:
         """Measures next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
+        if cut in (NATIVE, OPS_OFF) and (run := self._scripts_run(decodes=False)):
+            return replace(run.score(str(cut)), caution=self._caution(False))
         with named(cut) as name:
             # A user's cut may miss its target. A built-in one that has no effect is a finding.
             made = cut_named(name)
@@ -129,7 +133,41 @@ class Subject:
                 f"{public_name(name)}: changes nothing in the loss of any row; the model may not"
                 " use what it cuts"
             )
-        return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0))
+        return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0), self._caution(False))
+
+    @property
+    def is_scripts_own_text(self) -> bool:
+        """Whether the rows are windows that the release's script chose, as in its WikiText mode."""
+        runs = (script.finished(self.slice) for script in self.weights.scripts.values())
+        return any(run and run.chose_its_text for run in runs)
+
+    def _scripts_run(self, decodes: bool) -> Run | None:
+        """Returns the script's run on these rows, if the figures must come from that."""
+        if not (script := self.weights.judge(decodes)) or (decodes and self.slice.sources is None):
+            return None
+        if not self.is_scripts_own_text:
+            objection = self.weights.objection(self.slice, decodes)
+            if not (objection or isinstance(script.known_problem(self.slice), ScriptFault)):
+                return None
+            self.passes.notes |= {str(objection): None} if objection else {}
+            if not decodes and next(script.fitting_runs(), None):
+                _ = self.ids  # A slice that does not fit the model is no fault of the script's.
+        return script.testimony(self.slice)
+
+    def _caution(self, decodes: bool) -> str:
+        weights, parts = self.weights, [self.caution]
+        if not self.is_scripts_own_text and weights.objection(self.slice, decodes):
+            parts.append("this is the script's own figure, as our path could not be proved")
+        elif decodes:
+            parts.append(weights.probe.caution)
+        if weights.caution:
+            self.passes.notes[weights.caution] = None
+        return "; ".join(filter(None, [*parts, weights.caution]))
+
+    def _require_proof(self, decodes: bool = False) -> None:
+        self.weights.require_record()
+        if objection := self.weights.objection(self.slice, decodes):
+            raise objection
 
     def ratio(self, cut: str | Edit) -> Figure:
         """Returns perplexity under a cut over native perplexity, paired by row."""
@@ -157,6 +195,8 @@ class Subject:
         passes, rows = self.passes, self.slice
         if rows.ids.shape[1] < 2:
             raise IntegrityError(f"{rows.name}: rows of one id have no next token to score")
+        if objection := self.weights.objection(rows, decodes=False):
+            raise objection
         if passes.of(rows, self._usable(cut)).missing():
             self.require_assumptions()
             cuts = {cut}
@@ -193,6 +233,9 @@ class Subject:
     def decode(self, cut: str | Edit = NATIVE) -> Decoding:
         """Runs the probe on the record, under a cut, to predict the token at each position."""
         self.weights.require_record()
+        if cut == NATIVE and (run := self._scripts_run(decodes=True)):
+            return replace(run.decoding(), caution=self._caution(True))
+        self._require_proof(decodes=True)
         with named(cut) as name:
             return self._decoded(self._usable(name))
 
@@ -215,7 +258,7 @@ class Subject:
         if self.passes.of(rows, DECODING + cut).missing():
             self.require_assumptions(of_probe=True)
         sums = self.passes.table(rows, DECODING + cut, measure, so_far)
-        return Decoding(sums, rows.ids, rows.sources)
+        return Decoding(sums, rows.ids, rows.sources, self._caution(True))
 
     def record(self, text: str) -> RecordedText:
         """Returns the operators that the model emits for a text, with the text's tokens."""
@@ -248,7 +291,17 @@ class Subject:
         token = self.slice.ids[row, position]
         worst = f"the largest change is in row {row}, at position {position} (token {token})"
         covered = f"all {len(gaps):,} rows" if len(gaps) > 1 else "the one row"
-        return structure.gap_figure(gaps[row], covered, worst)
+        return self._confirmed(structure.gap_figure(gaps[row], covered, worst), Subject.bypass)
+
+    def _confirmed(self, gap: Figure, check: Callable[["Subject"], Figure]) -> Figure:
+        """A GPU's kernels need not be repeatable, so its failures are measured again on the CPU."""
+        if self.device.type == "cpu" or gap <= REPEATABLE:
+            return gap
+        weights = self.weights
+        twin = Subject.open(weights.pinned or weights.source, None, "cpu", weights.settings)
+        found = self._once(f"{check.__name__} on the CPU", lambda: check(twin.on(self.slice)))
+        twin.weights.unload()
+        return found.with_caution(f"measured again on the CPU, since {self.device} gave {gap:.2g}")
 
     def future_leak(self) -> Figure:
         """Runs the causality test, and returns the largest change before a split."""
@@ -265,7 +318,8 @@ class Subject:
         source = self.weights.source
         seed = crc32((source if isinstance(source, str) else source.sha256).encode())
         self.require_assumptions()
-        return self._once("causality", lambda: self.passes.fitting(self.slice, measure))
+        leak = self._once("causality", lambda: self.passes.fitting(self.slice, measure))
+        return self._confirmed(leak, Subject.future_leak)
 
     def _ends_of_text(self) -> list[int | None]:
         """GPT-2's end-of-text token, and any that the model or its own tokenizer names."""
@@ -282,22 +336,37 @@ class Subject:
 
     def probe_side_channel(self) -> Figure:
         """Returns how far the probe's logits move once the model has run on another text."""
+        if refutation := self._refutation(decodes=True):
+            return refutation
         self.require_assumptions(of_probe=True)
         probe = self.weights.probe
         figure = self.passes.fitting(
             self.slice, lambda size: structure.probe_side_channel(probe, *self._first_pair(size))
         )
-        if isinstance(probe.decoder, Probe | ReplayedProbe):
+        if isinstance(probe.decoder, Probe):
             figure.cannot_fail = "we run the probe ourselves, on the record alone and with no state"
         return figure
 
     def switch_gap(self) -> Figure:
-        """Returns the largest logit gap between the model's own ops-off switch and ours."""
-        self.weights.require_record()
+        """Returns the gap between our zeroing of Bs and the script's ops-off, or the model's."""
+        if (gap := self._refutation(decodes=False) or self.weights.ops_off_gap) is not None:
+            return gap
         if (switch := self.weights.binding.switch) is None:
             raise Unsupported("the model has no ops-off switch of its own")
         self.require_assumptions()
         return structure.switch_gap(self.model, switch.logits, self.ids[:, :-1], self.device)
+
+    def _refutation(self, decodes: bool) -> Figure | None:
+        """Returns how far the script is from what the paper says of it, if it is refuted."""
+        objection = self.weights.objection(self.slice, decodes)
+        # A probe is not refuted by what was found of the model.
+        is_own = not (decodes and getattr(self.weights.binding, "problem", None) is objection)
+        if isinstance(objection, Unbound) and objection.refutation and is_own:
+            return structure.gap_figure(
+                objection.refutation[0], "a sample", objection.refutation[1]
+            )
+        self._require_proof(decodes)
+        return None
 
     def require_assumptions(self, of_probe: bool = False) -> None:
         """Refuses a model whose output is random, stateful, or depends on the rest of the batch."""

@@ -41,6 +41,8 @@ def test_a_foreign_model_goes_through_the_binder(release):
     cl33(*arguments).assert_one_line("--trust-code")
     result = cl33(*arguments, "--trust-code")
     assert result.code == 0 and "the two ways agree" in result.out and "speed-up" in result.out
+    ours, *theirs, ratio = (float(line[28:].split()[0]) for line in result.out.splitlines()[-4:])
+    assert ratio == pytest.approx(ours / sum(theirs), abs=0.02)
 
 
 def test_a_disagreement_fails_it(monkeypatch):

@@ -191,10 +191,8 @@ def test_a_probe_that_is_handed_the_tokens(mine):
 def test_a_foreign_script_that_mixes_the_tokens_into_the_probes_input(foreign):
     rewrite(foreign / "repro_reverse_readout.py", ".half().float()", " + ids[..., None] / 9")
     result = rehashed(foreign)
-    assert "other than the record alone" in result.rows["readable"]["detail"]
-    assert not any(
-        result.rows[key]["claim"].startswith("transcript") for key in result.having("pass")
-    )
+    assert "other than the record alone" in result.rows["record_only"]["detail"]
+    assert result.rows["record_only"]["verdict"] == "fail"
 
 
 def test_a_probe_from_another_checkpoint(mine, tmp_path):
@@ -203,7 +201,6 @@ def test_a_probe_from_another_checkpoint(mine, tmp_path):
 
 
 def without_scripts(folder):
-    """A script that used a broken switch would disagree with us, and so stop the binding."""
     for name in ("repro_bottleneck.py", "repro_reverse_readout.py"):
         (folder / name).unlink()
     with checkpoint_of(folder / PROBE) as saved:

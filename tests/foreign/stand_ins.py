@@ -7,12 +7,8 @@ from unittest.mock import patch
 import torch
 
 from cl33.api import open_bundle
-from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, READOUT_SCRIPT, Code
-from cl33.foreign.witness.following import follow
-from cl33.foreign.witness.observer import DecodingObserver, LossObserver
-from cl33.foreign.witness.printout import shows
-from cl33.foreign.witness.process import perplexities, rates
-from tests.support import ROOT
+from cl33.runtime.second_witness import PERPLEXITIES, Witness
+from tests.support import ROOT, rehash, rewrite
 
 
 def subjects(folder):
@@ -22,17 +18,16 @@ def subjects(folder):
 
 def scripts_figures(subject):
     """Runs the script on the whole slice. It must print the figures that its tensors give."""
-    rows, weights = subject.slice, subject.weights
-    ids, code = torch.from_numpy(rows.ids).long(), Code(weights.source.tree, True)
-    if rows.sources is None:
-        run = follow(code, BOTTLENECK_SCRIPT, [weights.source], rows, seen := LossObserver(ids))
-        figures, printed = perplexities(seen), ["native_ppl", "ops_off_ppl"]
-    else:
-        files = [weights.source, weights.probe_file]
-        run = follow(code, READOUT_SCRIPT, files, rows, seen := DecodingObserver(ids))
-        figures, printed = rates(seen, rows), rows.source_names
-    assert all(shows(run.output, figures[name]) for name in printed), run
-    return figures
+    sources, witness = subject.slice.source_names, Witness(subject, wanted=True)
+    names = [*sources, "top1", "ce_bits"] if sources else PERPLEXITIES
+    return {name: witness.figure(name) for name in names}
+
+
+def edited(folder, *edits):
+    for name, old, new in edits:
+        rewrite(folder / name, old, new)
+    rehash(folder)
+    return subjects(folder)
 
 
 def build(name, folder):

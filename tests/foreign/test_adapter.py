@@ -36,35 +36,38 @@ def test_an_adapter_named_in_the_ledger_is_code_like_any_other(foreign, adapter)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "row", "verdict", "cause"),
+    ("old", "new", "cause"),
     [
-        (
-            "edit(self.lm.emit_operators(ids))",
-            "self.lm.emit_operators(ids)",
-            "floor",
-            "error",
-            "edit",
-        ),
-        ("Bs, Bq, Bk = edit(", "Bs, Bq, Bk = (lambda r: edit(r) and r)(", "floor", "fail", "below"),
-        ("def load_model", "def make", "floor", "error", "defines no load_model"),
-        ("OpLMv2Config.from_dict", "OpLMv2Config.typo", "floor", "error", "AttributeError"),
-        (
-            "Bs, Bq, Bk = edit(",
-            "probe_input.append(ids)\n        Bs, Bq, Bk = edit(",
-            "record_only",
-            "fail",
-            "text last read",
-        ),
+        ("edit(self.lm.emit_operators(ids))", "self.lm.emit_operators(ids)", "edit"),
+        ("Bs, Bq, Bk = edit(", "Bs, Bq, Bk = (lambda r: edit(r) and r)(", "our ops_off losses"),
+        ("def load_model", "def make", "defines no load_model"),
+        ("OpLMv2Config.from_dict", "OpLMv2Config.typo", "AttributeError"),
+        ("return probe", "return lambda x: probe(x / 2)", "the probe's losses"),
     ],
 )
-def test_a_faulty_adapter_is_never_a_pass(foreign, adapter, old, new, row, verdict, cause):
+def test_a_faulty_adapter_gives_way_to_the_script(foreign, adapter, old, new, cause):
     rewrite(adapter, old, new)
-    if row == "record_only":
-        rewrite(adapter, "class Adapter", "probe_input = []\n\n\nclass Adapter")
-        rewrite(
-            adapter, "return probe", "return lambda x: probe(x) + probe_input[-1].reshape(-1, 1)"
-        )
-    found = audit(foreign, "--trust-code", f"--adapter={adapter}", "-k", f"foreign-{row}-").rows[
-        row
-    ]
-    assert found["verdict"] == verdict and cause in found["detail"]
+    figure, check = ("total-ce_bits", "record_only") if "probe" in old else ("ops_off", "swap")
+    rows = audit(
+        foreign,
+        "--trust-code",
+        f"--adapter={adapter}",
+        "-k",
+        f"foreign-{figure}- or foreign-{check}-",
+    ).rows
+    assert rows[figure]["verdict"] == "pass" and "script's own figure" in rows[figure]["caution"]
+    assert rows[check]["verdict"] == "error" and cause in rows[check]["detail"]
+
+
+def test_with_no_script_a_probe_that_reads_the_last_text_fails(foreign, adapter):
+    (foreign / "repro_bottleneck.py").rename(foreign / "loading.py")
+    (foreign / "repro_reverse_readout.py").rename(foreign / "probes.py")
+    rewrite(foreign / "probes.py", "repro_bottleneck", "loading")
+    rehash(foreign)
+    rewrite(adapter, "repro_reverse_readout", "probes")
+    rewrite(adapter, "Bs, Bq, Bk = edit(", "texts.append(ids)\n        Bs, Bq, Bk = edit(")
+    rewrite(adapter, "class Adapter", "texts = []\n\n\nclass Adapter")
+    rewrite(adapter, "return probe", "return lambda x: probe(x) + texts[-1].reshape(-1, 1)")
+    result = audit(foreign, "--trust-code", f"--adapter={adapter}", "-k", "record_only")
+    found = result.rows["record_only"]
+    assert found["verdict"] == "fail" and "text last read" in found["detail"]

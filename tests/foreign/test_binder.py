@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 import torch
 
-from cl33.api import AuditError
+from cl33.api import AuditError, Unsupported
 from cl33.record import shuffled_order
 from cl33.studies.experiments import reversal
-from tests.foreign.stand_ins import build, scripts_figures, subjects
+from tests.foreign.stand_ins import build, edited, scripts_figures, subjects
 from tests.support import PROBE, audit, checkpoint_of, rehash, rewrite
 
 STYLES = ["research", "terse", "blind_a", "blind_b"]
@@ -59,7 +59,7 @@ def test_without_its_bottleneck_script_the_class_is_found_by_search(built, style
     found, truth = subjects(folder)[0], subjects(built(style))[0]
     assert found.ratio("ops_off") == truth.ratio("ops_off")
     assert "loads it strictly" in found.weights.evidence[0]
-    assert "no second witness" in found.weights.evidence[1]
+    assert "no script confirms" in found.weights.evidence[1]
 
 
 @pytest.mark.parametrize(
@@ -217,6 +217,34 @@ def test_eta_off_is_whole_when_a_memory_comes_first_and_long_rows_go_in_chunks(f
     rewrite(foreign / "model_v2.py", attention, "        o = 0 * s\n")
     rehash(foreign)
     assert ours == pytest.approx(scripts_figures(subjects(foreign)[0])["native_ppl"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cut", "old", "new"),
+    [
+        (
+            "eta_off",
+            "q, k, s)\n        if self.w",
+            "q, k, s) + 0.1 * q * (k * s).cumsum(1)\n        if self.w",
+        ),
+        (
+            "eta_off",
+            "w, v)",
+            'w, v) + torch.einsum("bntu,buni->btni", (9 * w).softmax(-1).tril(), v)',
+        ),
+        ("scan_pinned", "[scalar, s,", "[scalar, s + self.scan(rotor(Bs / 2)),"),
+    ],
+)
+def test_a_cut_that_would_leave_a_second_branch_on_is_skipped(foreign, cut, old, new):
+    with pytest.raises(Unsupported, match="whole and alone"):
+        edited(foreign, ("model_v2.py", old, new))[0].score(cut)
+
+
+def test_with_no_script_a_file_that_cannot_be_imported_is_an_error(foreign):
+    (foreign / SCRIPTS[0]).unlink()
+    (foreign / "wrapper.py").write_text("import absent\nclass Wrapper: pass\n")
+    with pytest.raises(AuditError, match=r"wrapper\.py: cannot be imported"):
+        edited(foreign)[0].score()
 
 
 def test_untrusted_code_is_never_run(foreign, tmp_path):

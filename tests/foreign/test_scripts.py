@@ -1,4 +1,4 @@
-"""The script is the ground truth: we measure through its calls, or we do not bind."""
+"""The script is the ground truth: we measure through its calls, or else by the script itself."""
 
 import os
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cl33.api import AuditError
-from tests.foreign.stand_ins import scripts_figures, subjects
-from tests.support import CHAT, PROBE, checkpoint_of, rehash, rewrite
+from tests.foreign.stand_ins import edited, scripts_figures, subjects
+from tests.support import CHAT, PROBE, checkpoint_of
 
 MODEL, SCRIPT, READOUT = "model_v2.py", "repro_bottleneck.py", "repro_reverse_readout.py"
 LOSSES = (
@@ -21,13 +21,6 @@ def loop(*lines):
     body = "".join(f"        {line}\n" for line in ("x, y = r[:, :-1], r[:, 1:]", *lines))
     start = "    import torch.nn.functional as F\n    losses = []\n    for r in rows.split(2):\n"
     return SCRIPT, LOSSES, start + body
-
-
-def edited(folder, *edits):
-    for name, old, new in edits:
-        rewrite(folder / name, old, new)
-    rehash(folder)
-    return subjects(folder)
 
 
 HABITS = {
@@ -48,22 +41,14 @@ HABITS = {
         (SCRIPT, "native, off = perplexity(model, rows, False), p", "off, native = p"),
         (SCRIPT, "rows, True)", "rows, True), perplexity(model, rows, False)"),
     ],
-    "a memory is reset before each batch, and a context sets a gain": [
+    "a memory is reset before each batch": [
         (MODEL, "    def scan(", "    def reset(self):\n        self.seen = 0\n\n    def scan("),
         (
             MODEL,
             "        loss = None",
-            "        self.seen += 1\n        logits = logits * self.gain / self.seen\n"
-            "        loss = None",
+            "        self.seen += 1\n        logits = logits / self.seen\n        loss = None",
         ),
-        loop(
-            "model.reset()",
-            "try:",
-            "    model.gain = 0.9",
-            "    losses.append(model(x, y, ops_off)[1].item())",
-            "finally:",
-            "    model.gain = 0.0",
-        ),
+        loop("model.reset()", "losses.append(model(x, y, ops_off)[1].item())"),
     ],
     "the head runs in chunks, with a padding logit of minus infinity": [
         (
@@ -81,6 +66,19 @@ HABITS = {
         ),
         loop("losses.append(nats(model, x, y, ops_off))"),
     ],
+    "the model is given its weights without load_state_dict": [
+        (SCRIPT, "model.load_state_dict(", "state = ("),
+        (
+            SCRIPT,
+            '    print(f"loaded',
+            '    [v.copy_(state[k]) for k, v in model.state_dict().items()]\n    print(f"loaded',
+        ),
+    ],
+    "it passes a mask, and prints a table": [
+        (MODEL, "ops_off=False):", "ops_off=False, mask=None):\n        idx = idx * mask"),
+        (SCRIPT, "ops_off=ops_off)", "ops_off=ops_off, mask=torch.ones(1, r.size(1) - 1).long())"),
+        (SCRIPT, "native PPL  : {native:,.6f}\\nops-off PPL : ", "native ops-off\\n{native:.6f} "),
+    ],
     "it takes only rows of the stored length, and exits 1": [
         (SCRIPT, "    native, off =", "    assert rows.shape[1] == 33\n    native, off ="),
         (SCRIPT, "\n    main()", "\n    main()\n    raise SystemExit(1)"),
@@ -97,25 +95,6 @@ def test_our_figures_are_the_scripts_however_it_calls_the_model(foreign, habit):
     assert subject.bypass() == 0
 
 
-@pytest.mark.parametrize(
-    ("edit", "cause"),
-    [
-        (
-            (MODEL, "Bs = torch.zeros_like(Bs)", "Bs = 0 * Bs + 0.1"),
-            "ops-off of",
-        ),
-        ((MODEL, "Bs = torch.zeros_like(Bs)", "Bq = 0 * Bq"), "it zeroes Bq"),
-        ((MODEL, "torch.zeros_like(Bs)", "Bs"), "same losses with ops off"),
-        ((MODEL, HEAD, f"F.dropout({HEAD}, 0.1)"), "may be random"),
-        ((SCRIPT, "sum(losses) / len(losses)", "max(losses)"), "prints another perplexity"),
-        ((SCRIPT, "import math", "import math, absent"), "No module named 'absent'"),
-    ],
-)
-def test_a_script_that_we_cannot_equal_gives_no_figure(foreign, edit, cause):
-    with pytest.raises(AuditError, match=f"cannot bind.*{cause}"):
-        edited(foreign, edit)[0].score()
-
-
 def test_what_a_lenient_load_skips_is_listed_unless_it_reaches_the_logits(foreign):
     extras = (
         'self.register_buffer("ema", torch.ones(()))\n        self.idle = nn.Linear(2, 2, False)'
@@ -127,11 +106,11 @@ def test_what_a_lenient_load_skips_is_listed_unless_it_reaches_the_logits(foreig
     )[0]
     assert subject.model and all(
         part in subject.weights.evidence[0]
-        for part in ("surplus keys: usage", "missing buffers: ema", "never used: idle.weight")
+        for part in ("surplus keys: usage", "missing keys: idle.weight, ema")
     )
     with checkpoint_of(foreign / CHAT) as saved:
         del saved["model_state"]["_orig_mod.s0"]
-    with pytest.raises(AuditError, match="has no s0, a parameter that reaches the logits"):
+    with pytest.raises(AuditError, match="not finite; the checkpoint has no s0"):
         edited(foreign)[0].score()
 
 
@@ -164,12 +143,6 @@ def test_the_probe_is_the_scripts_own_and_needs_no_links(foreign, monkeypatch):
     theirs = scripts_figures(heldout)
     assert heldout.decode().ce_bits == pytest.approx(theirs["ce_bits"], abs=1e-5)
     assert heldout.probe.read(torch.zeros(3, 90)).shape == (3, 64)
-
-
-def test_a_probe_that_gets_the_tokens_after_its_first_layer_is_refused(foreign):
-    leak = (READOUT, "row[None]))[0]", "row[None]))[0] + 3 * F.one_hot(row, 101)")
-    with pytest.raises(AuditError, match="other than the record alone"):
-        edited(foreign, leak)[1].decode()
 
 
 def test_an_edited_pass_runs_the_emitter_once(release):

@@ -5,8 +5,11 @@ import warnings
 import pytest
 import torch
 
+from cl33.api import open_bundle
+from cl33.bundle.slices import Slice
 from cl33.errors import AuditError
 from cl33.measure import devices
+from cl33.models.lm import OperatorLM
 from cl33.runtime import weights
 from tests.elsewhere import second_device
 from tests.support import audit
@@ -33,6 +36,24 @@ def test_every_row_is_measured_on_a_second_device(bundle, request, monkeypatch):
     assert len(found.having("pass")) > 20
     for verdict in ("pass", "reported"):
         assert found.having(verdict) == truth.having(verdict)
+
+
+def test_a_failure_on_a_second_device_is_measured_again_on_the_cpu(tiny, monkeypatch):
+    forward, available = OperatorLM.forward, weights.available_device
+
+    def leaky_elsewhere(lm, ids, edit=None):
+        later = ids.roll(-1, 1)[..., None] * torch.arange(67, device=ids.device)
+        return forward(lm, ids, edit) + later * (ids.device.type != "cpu")
+
+    monkeypatch.setattr(OperatorLM, "forward", leaky_elsewhere)
+    with second_device() as device:
+        monkeypatch.setattr(
+            weights, "available_device", lambda name: device if name == "cuda" else available(name)
+        )
+        subject = open_bundle(tiny).subject(slice="frozen", device="cuda")
+        subject = subject.on(Slice("a corner", subject.slice.ids[:1, :5]))
+        gaps = [subject.bypass(), subject.future_leak()]
+    assert all(gap <= 1e-4 and "again on the CPU" in gap.caution for gap in gaps)
 
 
 def test_a_gpus_batch_follows_its_free_memory(monkeypatch):
@@ -67,6 +88,8 @@ def pretend_gpu(monkeypatch, usable=True, capability=(7, 0), built=("sm_70",)):
 def test_a_gpu_that_cannot_be_used_is_one_line_with_the_cure(tiny, monkeypatch, gpu, cause):
     pretend_gpu(monkeypatch, **gpu)
     audit(tiny, "--device=cuda").assert_one_line(cause, "docs/install.md")
+    result = audit(tiny, "-k", "test_ops_off_raises", "-rs")
+    assert result.code == 0 and list(result.rows) == ["floor"] and "1 skipped" in result.out
 
 
 @pytest.mark.parametrize(

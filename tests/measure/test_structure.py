@@ -96,7 +96,9 @@ def test_the_published_slice_gets_the_splits_that_the_docs_name():
         trials = causality.plan_trials(24, 1024, 1, seed, False)
         splits = {split for trial in trials for some in trial.passes for split in some}
         assert all(max(map(max, trial.passes)) < trial.length for trial in trials)
-        assert sum((1 + len(one.passes)) * one.length for one in trials) < 65 * 1024
+        assert sum((1 + len(one.passes)) * one.length for one in trials) < 53 * 1024
+        behind = [range(min(map(min, one.passes)), one.length) for one in trials[:5]]
+        assert set().union(*behind) == set(range(1, 1024))
         assert causality.coverage(trials, 1024) == "114 splits"
         return splits
 

@@ -1,16 +1,14 @@
 """Finds the record and the readout inside other people's model code, with no adapter."""
 
-from typing import Any
-
 from cl33.errors import AuditError
 
 
-class Unbound(AuditError):
-    """The search failed. `findings` holds its partial results, for `cl33 doctor`."""
+class Refuted(AuditError):
+    """The record is found, and the script does not use it as the paper says, by `gap` nats."""
 
-    def __init__(self, message: str, findings: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
-        self.findings = findings or {}
+    def __init__(self, cause: str, gap: float) -> None:
+        super().__init__(cause)
+        self.gap = gap
 
 
 class Ambiguous(AuditError):

@@ -31,7 +31,7 @@ def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple
             return runner_of_forward(module.to(device), code, device)
 
     problems: list[str] = []
-    classes = _classes(code, problems)
+    classes = _classes(code)
     found: list[tuple[Runner, set[str]]] = []
     for kind in (one for one in classes if issubclass(one, nn.Module)):
         for build, keys in _recipes(kind, classes, checkpoint.config):
@@ -62,7 +62,7 @@ def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple
     return runner, f"{runner.name}, the class that loads it strictly; unused config keys: {unused}"
 
 
-def _classes(code: Code, problems: list[str]) -> list[type]:
+def _classes(code: Code) -> list[type]:
     """Returns the bundle's classes.
 
     Scripts and files with no class are skipped, because importing them might start a job.
@@ -71,11 +71,7 @@ def _classes(code: Code, problems: list[str]) -> list[type]:
     for name, syntax in code.syntax.items():
         if name in SCRIPTS or not any(isinstance(node, ast.ClassDef) for node in ast.walk(syntax)):
             continue
-        try:
-            module = code.load(name)
-        except AuditError as error:
-            problems.append(str(error))
-            continue
+        module = code.load(name)  # If it fails, the checkpoint's own class may be the one lost.
         members = (member for member in vars(module).values() if isinstance(member, type))
         classes += [member for member in members if member.__module__ == module.__name__]
     return classes

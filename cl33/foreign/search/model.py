@@ -1,11 +1,8 @@
 """Implements `OperatorModel` for a foreign module, with hooks on the tensors that were found."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cl33.algebra import DIM
@@ -21,7 +18,9 @@ from cl33.record import Edit, Record, shuffled_order
 Hooks = list[tuple[Site, Hook]]
 
 
-def capture(runner: Runner, ids: Tensor, streams: Sequence[Stream]) -> list[Tensor]:
+def capture(
+    runner: Runner, ids: Tensor, streams: Sequence[Stream], hooks: Sequence[tuple[Site, Hook]] = ()
+) -> list[Tensor]:
     """Runs a pass only until it has made all of these streams, and returns them."""
     seen: dict[Stream, Tensor] = {}
 
@@ -33,11 +32,11 @@ def capture(runner: Runner, ids: Tensor, streams: Sequence[Stream]) -> list[Tens
 
         return hook
 
-    runner.hooked(ids, [(stream.site, keep(stream)) for stream in set(streams)])
+    runner.hooked(ids, [*hooks, *((stream.site, keep(stream)) for stream in set(streams))])
     return [seen[stream] for stream in streams]
 
 
-def zeroed_logits(runner: Runner, ids: Tensor, streams: Sequence[Stream]) -> Tensor:
+def zeroed_logits(runner: Runner, streams: Sequence[Stream], ids: Tensor) -> Tensor:
     def zero(stream: Stream) -> Hook:
         return lambda tensor: stream.write(tensor, stream.read(tensor, *ids.shape).zero_())
 
@@ -99,24 +98,18 @@ class ForeignModel:
         return Record(*capture(self.runner, ids, self.stage))
 
     def read(self, record: Record, cut: str | None = None) -> Tensor:
-        hooks = self._cutting(record, cut) if cut else []
-        if self.readout.head is None:
-            logits = self._readout_pass(record, hooks)
-            assert logits is not None
-            return logits
-        (features,) = self._until(record, [self.readout.head.features], hooks)
-        return features.reshape(*record.Bs.shape[:2], -1)
+        logits = self._readout_pass(record, self._cutting(record, cut) if cut else [])
+        assert logits is not None
+        return logits
 
     def head(self, features: Tensor) -> Tensor:
-        if (head := self.readout.head) is None:
-            return features
-        return F.linear(features, head.weight, head.bias)
+        return features
 
     def rotors(self, record: Record) -> Tensor:
         if self.readout.rotors is None:
             raise Unsupported("in this model's code no one tensor holds the rotors that it scans")
         site, axes = self.readout.rotors
-        rotors = axes.view(self._until(record, [site], [])[0], *record.Bs.shape[:2])
+        rotors = axes.view(self._until(record, [site])[0], *record.Bs.shape[:2])
         return rotors.reshape(*record.Bs.shape[:3], DIM, DIM).float()
 
     def _cutting(self, record: Record, cut: str) -> Hooks:
@@ -131,10 +124,10 @@ class ForeignModel:
             raise Unsupported(f"the readout has no cut named {cut}")
         # The scan runs on the changed Bs, and only its results go into a pass on the true record.
         sites = _found(self.readout.states, "the scan's states")
-        results = self._until(record._replace(Bs=scanned), sites, [])
+        results = self._until(record._replace(Bs=scanned), sites)
         return list(zip(sites, map(_replacing, results), strict=True))
 
-    def _until(self, record: Record, sites: list[Site], hooks: Hooks) -> list[Tensor]:
+    def _until(self, record: Record, sites: list[Site]) -> list[Tensor]:
         """Runs the readout until it has computed these tensors, and returns copies of them."""
         kept: dict[Site, Tensor] = {}
 
@@ -146,32 +139,24 @@ class ForeignModel:
 
             return hook
 
-        self._readout_pass(record, [*hooks, *((site, keep(site)) for site in sites)])
+        self._readout_pass(record, [(site, keep(site)) for site in sites])
         return [kept[site] for site in sites]
 
     def _readout_pass(self, record: Record, hooks: Hooks) -> Tensor | None:
-        """Runs the model on dummy ids, skipping the emitter's blocks and injecting the record."""
+        """Runs the model on dummy ids, with this record put in."""
         ids = record.Bs.new_zeros(record.Bs.shape[:2], dtype=torch.int64)
         streams = _putting(self.stage, record)
-        try:
-            with self._emitter_skipped():
-                # A pass that stops at the scan may end before Bq and Bk are made.
-                return self.runner.hooked(ids, [streams[0], *hooks], optional=streams[1:])
+        try:  # A pass that stops at the scan may end before Bq and Bk are made.
+            return self.runner.hooked(ids, [streams[0], *hooks], optional=streams[1:])
         except AuditError as error:
             raise Unsupported(f"the readout cannot run alone ({error})") from error
-
-    @contextmanager
-    def _emitter_skipped(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for block in self.readout.emitter_blocks:
-                stack.enter_context(patch.object(block, "forward", lambda x, *_, **__: x))
-            yield
 
 
 def _found(sites: list[Site], part: str) -> list[Site]:
     if not sites:
         raise Unsupported(
-            f"in this model's code {part} cannot be told from the rest of the readout"
+            f"in this model's code {part} cannot be cut whole and alone; an adapter's `read` can"
+            " name the place (docs/adapters.md)"
         )
     return sites
 

@@ -8,55 +8,77 @@ from torch import Tensor
 from cl33.algebra import COEFFICIENTS
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.probe_scores import leaves
-from cl33.bundle.tree import File
 from cl33.errors import AuditError, IntegrityError
-from cl33.foreign.search import Ambiguous, activation
+from cl33.foreign.search import Ambiguous, Refuted, activation
 from cl33.foreign.search.model import ForeignModel, capture
 from cl33.foreign.search.runner import sample_ids
 from cl33.foreign.search.stage import Stage, Stages
 from cl33.foreign.search.streams import Stream
 from cl33.foreign.witness.code import READOUT_SCRIPT
-from cl33.foreign.witness.probe_calls import Value
+from cl33.foreign.witness.following import follow
+from cl33.foreign.witness.probe_calls import ProbeRecorder, Value
 from cl33.foreign.witness.replayed_probe import ReplayedProbe
-from cl33.foreign.witness.truth import observe_probe
+from cl33.foreign.witness.run import PROBE_AGREEMENT
+from cl33.foreign.witness.script import Script
+from cl33.measure.protocol import BoundProbe
 from cl33.models.config import ProbeConfig
 from cl33.models.probe import ACTIVATIONS, Probe
 from cl33.record import Record
 
 # Relative to the largest entry. Rounding to float16 changes a value by up to 5e-4 of itself.
 SAME_VALUES = 1.5e-3
-# In nats per position. Another batch size flips the float16 rounding of a few record entries.
-PROBE_AGREEMENT = 1e-3
 NOT_THE_RECORD = f"{READOUT_SCRIPT} feeds the probe something other than the record alone"
 
 
-def probe_from_script(
-    model: ForeignModel, stages: Stages, files: list[File]
-) -> tuple[ReplayedProbe, Stage, str]:
-    """Returns the probe, the record's tensors that it reads, and the evidence for the report."""
-    truth, runner = observe_probe(model.runner.code, files), model.runner
-    for logits, row, part in truth.alignments():
-        if found := _replayed(model, stages, logits, row, part):
+def probe_from_script(model: ForeignModel, stages: Stages, script: Script) -> BoundProbe:
+    for sample in script.samples:
+        recorder = ProbeRecorder(torch.from_numpy(sample.ids).long())
+        ending = follow(script.code.reimported(), script.name, script.files, sample, recorder)
+        if logits := recorder.logits:
             break
     else:
-        raise AuditError(NOT_THE_RECORD)
-    probe, stage, gap = found
-
-    def decode(ids: Tensor) -> Tensor:
-        return probe(Record(*capture(runner, ids.to(runner.device), stage)).captured())
-
-    if not (gap := max(gap, truth.gap(decode))) <= PROBE_AGREEMENT:
-        raise AuditError(f"our probe differs from the script's by {gap:.2g} nats")
-    evidence = (
-        f"the probe is the script's own ({', '.join(probe.layers)}); {READOUT_SCRIPT} feeds it the"
-        f" record alone, and on the sample our losses equal the script's to {gap:.1g} nats"
+        raise AuditError(f"{script.name} could not be followed ({ending.cause or 'no logits'})")
+    # One call of the probe holds either the first or the last positions that were scored.
+    count = min(sample.ids.shape[1], logits.tensor.shape[:-1].numel())
+    for row, part in zip(recorder.rows, (slice(count), slice(-count, None)), strict=True):
+        if found := _replayed(model, stages, logits, recorder.ids[row : row + 1, :-1], part):
+            break
+    else:
+        raise AuditError(f"{NOT_THE_RECORD}, as far as we can tell")
+    probe, stage = found
+    pairs = [pair for pair in zip(stage, model.stage, strict=True) if pair[0] != pair[1]]
+    forms = [form for some in stages.forms for form in some]
+    for captured, used in pairs:
+        is_earlier = forms.index(captured) > forms.index(used)
+        if is_earlier and _is_discarded(model, captured, used):
+            raise AuditError(
+                f"{script.name} captures {captured}, most of which the record discards"
+            )
+    other = "; ".join(f"{captured}, not {used}" for captured, used in pairs)
+    return BoundProbe(
+        probe,
+        lambda ids: Record(*capture(model.runner, ids, stage)),
+        f"the probe is the script's own ({', '.join(probe.layers)}), and reads the record alone",
+        other and f"the probe reads another form of the record than Claim 1 tests: {other}",
     )
-    return probe, stage, evidence + f"; it captures {stage}" * (stage != model.stage)
+
+
+def _is_discarded(model: ForeignModel, captured: Stream, used: Stream) -> bool:
+    """Whether the form that the probe reads is quantised or masked before the readout gets it."""
+    ids = sample_ids(2, 9, model.vocab_size, model.runner.device)
+
+    def nudge(tensor: Tensor) -> None:
+        values = captured.read(tensor, *ids.shape)
+        captured.write(tensor, values + 0.01 * values.roll(1, -1))
+
+    (before,) = capture(model.runner, ids, [used])
+    (after,) = capture(model.runner, ids, [used], [(captured.site, nudge)])
+    return bool((before == after).float().mean() > 0.5)
 
 
 def _replayed(
     model: ForeignModel, stages: Stages, logits: Value, row: Tensor, part: slice
-) -> tuple[ReplayedProbe, Stage, float] | None:
+) -> tuple[ReplayedProbe, Stage] | None:
     """Finds the probe's inputs, by matching the tensors that led to `logits` with the record."""
     device, positions = model.runner.device, logits.tensor.shape[:-1].numel()
     forms = [
@@ -76,7 +98,7 @@ def _replayed(
     def is_record(value: Value) -> bool:
         tensor = value.tensor.detach()
         if tensor.is_floating_point() and tensor.numel() % (positions * COEFFICIENTS) == 0:
-            columns = tensor.reshape(positions, -1)[part].double()
+            columns = tensor.reshape(positions, -1)[part].double().cpu()
             # A few columns first, as most tensors fail there.
             if all(_columns_in(some, library) is not None for some in (columns[:, :8], columns)):
                 fed[value] = columns
@@ -100,14 +122,19 @@ def _replayed(
     if (width := sum(map(len, inputs.values()))) < record.shape[1]:
         raise IntegrityError(f"the probe takes {width} inputs; the record has {record.shape[1]}")
     probe = ReplayedProbe(inputs, logits, record.shape[1], device)
-    # The positions are reversed, so that any per-position input besides the record causes a gap.
-    with torch.no_grad():
-        replayed = probe(record.float().flip(0).to(device)).flip(0).log_softmax(-1).cpu()
-    original = logits.tensor.detach().reshape(positions, -1)[part].float().log_softmax(-1)
-    gap = float((original.exp() * (replayed - original).abs().nan_to_num(0)).sum(-1).mean())
-    if not gap <= PROBE_AGREEMENT or replayed.isnan().any():
-        raise AuditError(f"{NOT_THE_RECORD}, or the probe is random or reads other positions")
-    return probe, stage, gap
+    original = logits.tensor.detach().reshape(positions, -1)[part].float().log_softmax(-1).cpu()
+
+    def gap(order: Tensor) -> float:
+        replayed = probe(record[order].float().to(device)).log_softmax(-1).cpu()
+        change = (replayed - original[order]).abs().where(original[order].isfinite(), 0)
+        return float((original[order].exp() * change).sum(-1).mean())
+
+    # Positions are moved and left out, so that any input but one position's record causes a gap.
+    order = torch.arange(len(record))
+    if not (moved := gap(order.flip(0) // 2)) <= PROBE_AGREEMENT:
+        cause = f"{NOT_THE_RECORD}: its logits depend on other positions, or on the position"
+        raise Refuted(cause, moved) if gap(order) <= PROBE_AGREEMENT else AuditError(NOT_THE_RECORD)
+    return probe, stage
 
 
 def _columns_in(fed: Tensor, record: Tensor) -> Tensor | None:
@@ -122,9 +149,7 @@ def _columns_in(fed: Tensor, record: Tensor) -> Tensor | None:
     return None
 
 
-def probe_from_file(
-    model: ForeignModel, stages: Stages, checkpoint: Checkpoint
-) -> tuple[Probe, Stage, str]:
+def probe_from_file(model: ForeignModel, stages: Stages, checkpoint: Checkpoint) -> BoundProbe:
     """Loads a probe that has no script. It must be two biased layers with a named activation."""
     runner, unseen = model.runner, f"there is no {READOUT_SCRIPT}"
     w1, b1, w2, b2 = _layers(checkpoint)
@@ -151,11 +176,8 @@ def probe_from_file(
         probe = Probe(config)
     state = {"hidden.weight": w1, "hidden.bias": b1, "output.weight": w2, "output.bias": b2}
     probe.load_state_dict(state, assign=True)
-    evidence = (
-        f"the probe reads [Bs|Bq|Bk] and applies {name}, by {told_by}; {unseen}, so it had no"
-        " second witness"
-    )
-    return probe.requires_grad_(False).to(runner.device), model.stage, evidence
+    evidence = f"the probe reads [Bs|Bq|Bk] and applies {name}, by {told_by}; {unseen}"
+    return BoundProbe(probe.requires_grad_(False).to(runner.device), model.emit, evidence)
 
 
 def _layers(checkpoint: Checkpoint) -> list[Tensor]:

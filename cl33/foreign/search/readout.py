@@ -1,40 +1,28 @@
-"""Finds a foreign model's scan, attention and LM head in a trace, for the inner cuts."""
+"""Finds a foreign model's scan and attention in a trace, for the inner cuts."""
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cl33.algebra import COEFFICIENTS, DIM
 from cl33.foreign.search.sites import Axes, Site
 from cl33.foreign.search.streams import Roles, Search, is_rotor
 from cl33.foreign.search.trace import Node, Trace
 
-ATTENTION_KERNELS = ("softmax", "scaled_dot_product_attention")
+FUSED_ATTENTION = "scaled_dot_product_attention"
 # A memory also reads with a query and writes with a key. Only its name tells it from the attention.
 _MEMORY = re.compile("mem|tape", re.IGNORECASE)
 
 
 @dataclass
-class AffineHead:
-    features: Site
-    weight: Tensor  # (vocabulary, features)
-    bias: Tensor
-
-
-@dataclass
 class Readout:
-    """A part is empty or None unless the trace shows that no path to the logits bypasses it."""
+    """A part is empty or None unless the trace shows that it is the whole of that part."""
 
     states: list[Site]  # Every output of the scan.
     attended: list[Site]  # Every output of the attention.
     rotors: tuple[Site, Axes] | None
-    head: AffineHead | None
-    emitter_blocks: list[nn.Module]
 
 
 def find_readout(search: Search, roles: Roles) -> Readout:
@@ -50,18 +38,26 @@ def find_readout(search: Search, roles: Roles) -> Readout:
         trace, [one for one in scan & local if trace.width(one) == blocks * DIM**2]
     )
     steps = (scan & own & search.from_matrices) - local - trace.ancestors(scan & local)
+    results = _scan_results(search, roles, states[0], steps) if states else []
+    memories = [node for node in search.live if _in_memory(search, node)]
+    # No second scan may be left to carry Bs to other positions.
+    is_whole = not search.bypassed(_first(trace, set(carried)), [*results, *memories])
     return Readout(
-        [node.site for node in _scan_results(search, roles, states[0], steps)] if states else [],
-        [node.site for node in _attention_results(search, roles, blocks * DIM)],
+        [node.site for node in results if is_whole],
+        [node.site for node in _attention_results(search, roles, blocks * DIM, memories)],
         (rotors.site, rotors.axes) if rotors and rotors.axes else None,
-        _affine_head(search),
-        _emitter_blocks(search, min(candidate.root.index for candidate in roles)),
     )
 
 
 def _in_memory(search: Search, node: Node) -> bool:
     names = (f"{Path(file).name} {function}" for file, _, function in node.site.place[1])
     return any(_MEMORY.search(name.replace(search.runner.name, "")) for name in names)
+
+
+def _first(trace: Trace, nodes: set[Node]) -> set[Node]:
+    """Returns those of the nodes that depend on no other."""
+    later = trace.descendants(nodes)
+    return {node for node in nodes if later.isdisjoint(node.parents)}
 
 
 def _exits(search: Search, sources: set[Node], closed: set[Node]) -> list[Node]:
@@ -94,29 +90,35 @@ def _scan_results(search: Search, roles: Roles, states: Node, steps: set[Node]) 
     return results if is_cut and search.output not in results else []
 
 
-def _attention_results(search: Search, roles: Roles, width: int) -> list[Node]:
+def _attention_results(search: Search, roles: Roles, width: int, memory: list[Node]) -> list[Node]:
+    """Returns the attention's outputs, or none if a second branch could be the attention too."""
     trace = search.trace
     # A tensor in which the streams are only stacked comes before one that Bq moves alone.
     stacked = trace.ancestors(roles.Bq.moves.keys() - roles.Bk.moves)
-    met = sorted((roles.Bk.moves.keys() & roles.Bq.moves) - stacked, key=lambda node: node.index)
-    memories = {node for node in met if _in_memory(search, node)}
-    kernels = [one for one in met if one.site.place[0] in ATTENTION_KERNELS and one not in memories]
-    # With no softmax, take the first tensor in which Bk alone affects other positions.
-    beyond = trace.descendants([*memories, *kernels, *(node for node in met if node.operand)])
-    inside = (roles.Bk.spreads - stacked) | {node for node in met if not node.axes}
-    for node in (one for one in met if one in roles.Bk.spreads and one not in beyond):
-        if kernels and node.index > kernels[0].index:
-            break
-        before = inside & trace.ancestors([node])
-        if trace.width(node) == width and not search.bypassed(before, [node]):
-            return [node]
-    sources = {node for node in kernels if node.site.place == kernels[0].site.place}
-    results = _exits(search, sources, set())
-    # With the weights at zero the results must be zero too, or they hold more than the attention.
+    met = (roles.Bk.moves.keys() & roles.Bq.moves) - stacked - set(memory)
+    # A softmax within one position is a gate.
+    kernels = {
+        node
+        for node in roles.Bq.moves.keys() - set(memory)
+        if node.site.place[0] == FUSED_ATTENTION
+        or (node.site.place[0] == "softmax" and not node.axes)
+    }
+    mixing = kernels | _first(trace, roles.Bk.spreads - stacked)
+    ordered = sorted(met, key=lambda node: node.index)
+    if first := next((node for node in ordered if node in kernels), None):
+        sources = {node for node in kernels if node.site.place == first.site.place}
+        results = _exits(search, sources, set())
+    else:  # With no softmax, it starts at the first output in which Bk affects other positions.
+        beyond = trace.descendants([*memory, *(node for node in met if node.is_layer)])
+        spread = roles.Bk.spreads - beyond
+        outputs = [node for node in ordered if node in spread and trace.width(node) == width]
+        sources = set(outputs[:1])
+        results = [node for node in outputs if not search.bypassed(mixing, [node, *memory])][:1]
+    # With its source at zero a result must be zero too, or it holds more than the attention.
     left: list[bool] = []
     checks = [(node.site, lambda tensor: left.append(bool(tensor.any()))) for node in results]
     search.runner.hooked(trace.ids, [*((node.site, _zero) for node in sources), *checks])
-    return [] if any(left) or search.bypassed(sources, results) else results
+    return [] if any(left) or search.bypassed(mixing, [*results, *memory]) else results
 
 
 def _applied_rotors(trace: Trace, matrices: list[Node]) -> Node | None:
@@ -127,52 +129,5 @@ def _applied_rotors(trace: Trace, matrices: list[Node]) -> Node | None:
     return None if bent else rotors
 
 
-def _affine_head(search: Search) -> AffineHead | None:
-    vocab_size = search.runner.vocab_size
-    product = max(
-        (one for one in search.live if one.operand), key=lambda one: one.index, default=None
-    )
-    if product is None or product.operand is None or not product.axes:
-        return None
-    matrices = [constant for constant in product.constants if constant.ndim == 2]
-    features = product.parents[0].value
-    if len(matrices) != 1 or features is None or features.dtype != torch.float32:
-        return None
-    # With the features at zero, an affine head gives its bias.
-    zeroed = search.runner.hooked(search.trace.ids, [(product.operand, _zero)])
-    assert zeroed is not None
-    for weight in (matrices[0], matrices[0].T):
-        if (search.trace.ids.numel(), vocab_size, *features.shape[-1:]) == (
-            features.shape[:-1].numel(),
-            *weight.shape,
-        ):
-            logits = torch.addmm(zeroed[0, 0], features.flatten(0, -2), weight.T)
-            if torch.allclose(logits, search.logits.flatten(0, 1).float(), atol=1e-4):
-                return AffineHead(product.operand, weight.detach(), zeroed[0, 0].clone())
-    return None
-
-
 def _zero(tensor: Tensor) -> None:
     tensor.zero_()
-
-
-def _emitter_blocks(search: Search, record_index: int) -> list[nn.Module]:
-    """Returns the modules that run before the record exists and preserve their input's shape.
-
-    A pass with an injected record can skip these. Sites are identified by call counts, so a module
-    is left out if skipping it could change the count of a later site.
-    """
-    runner = search.runner
-    trace = Trace(search.trace.ids, str(runner.code.folder))
-    later = {node.site.place for node in search.trace.nodes[record_index:]}
-    skippable: dict[nn.Module, bool] = defaultdict(lambda: True)
-
-    def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        alike = bool(inputs) and isinstance(inputs[0], Tensor) and isinstance(output, Tensor)
-        alike = alike and (inputs[0].shape, inputs[0].dtype) == (output.shape, output.dtype)
-        is_early = len(trace.nodes) <= record_index and later.isdisjoint(trace.counts)
-        skippable[module] &= alike and is_early and not isinstance(module, torch.jit.ScriptModule)
-
-    with nn.modules.module.register_module_forward_hook(note):
-        runner.watched(trace.ids, trace)
-    return [module for module, can in skippable.items() if can]

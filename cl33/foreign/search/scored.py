@@ -8,7 +8,7 @@ from torch import Tensor
 from cl33.errors import AuditError
 from cl33.foreign.search.sites import Calls, Place
 from cl33.foreign.witness.calls import Step, replay
-from cl33.foreign.witness.observer import LOSS_OPERATIONS, is_vocabulary, scored_logits
+from cl33.foreign.witness.observer import LOSS_OPERATIONS, is_vocabulary
 from cl33.foreign.witness.tensors import REARRANGEMENTS, name_of
 
 
@@ -23,6 +23,7 @@ class ScoredCalls(NamedTuple):
     place: Place
     occurrence: int
     time_first: bool
+    vocab_size: int
 
     def __call__(self, ids: Tensor) -> Tensor:
         taking = _Taking(self, ids.numel())
@@ -54,8 +55,10 @@ class _Taking(Calls):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := name_of(func)) == self.calls.place[0]:
             place, occurrence = self.next_call(name)
-            if place == self.calls.place and occurrence >= self.calls.occurrence:
-                self.pieces.append(_first_input(args, kwargs))
+            given, calls = _first_input(args, kwargs), self.calls
+            is_due = place == calls.place and occurrence >= calls.occurrence
+            if is_due and given.is_floating_point() and given.shape[-1:] == (calls.vocab_size,):
+                self.pieces.append(given)
                 self.missing -= self.pieces[-1].shape[:-1].numel()
                 if self.missing <= 0:
                     raise _Taken
@@ -74,17 +77,18 @@ class _Spotting(Calls):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, given = name_of(func), _first_input(args, kwargs)
         call, result = self.next_call(name), func(*args, **(kwargs or {}))
-        if not isinstance(given, Tensor) or given.ndim < 2:
+        if not isinstance(given, Tensor) or given.ndim < 2 or not given.is_floating_point():
             return result
         origin = self.origins.get(id(given), (None,))[0]
-        is_whole = given.shape[:-1] in (self.shape, self.shape[::-1])
+        time_first = given.shape[:-1] == self.shape[::-1]
+        is_whole = time_first or given.shape[:-1] == self.shape
         if is_vocabulary(given.shape[-1], self.table) and (is_whole or not origin):
-            origin = ScoredCalls(self.steps, *call, given.shape[:-1] == self.shape[::-1])
+            origin = ScoredCalls(self.steps, *call, time_first, given.shape[-1])
         if origin and name in REARRANGEMENTS:
             views = result if isinstance(result, tuple) else [result]
             self.origins |= {id(view): (origin, view) for view in views if view is not given}
-        elif origin and name in LOSS_OPERATIONS:
-            self.found += [origin] * (scored_logits(name, args, kwargs, self.table) is not None)
+        elif origin and name in (*LOSS_OPERATIONS, "softmax", "numpy"):
+            self.found.append(origin)
         return result
 
 

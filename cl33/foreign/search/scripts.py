@@ -4,102 +4,58 @@ A first run of the script gave the losses to reproduce, but may have left its mo
 script is run again here, and stopped during its native pass.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from cl33.bundle.tree import File
+from cl33.bundle.slices import Slice
+from cl33.cuts import NATIVE
 from cl33.errors import AuditError, first_line
 from cl33.foreign.search.runner import Runner
 from cl33.foreign.search.scored import scored_calls
 from cl33.foreign.witness.calls import CallRecorder
-from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, Code
-from cl33.foreign.witness.following import Load, follow
-from cl33.foreign.witness.truth import AGREEMENT, Truth
+from cl33.foreign.witness.following import follow
+from cl33.foreign.witness.run import AGREEMENT, Run
+from cl33.foreign.witness.script import Script
+from cl33.measure.logits import Logits
 
 
-@dataclass
-class Imitation:
-    """The script's own model and calls, which reproduce one of its conditions."""
-
-    runner: Runner
-    condition: int
-    calls: str
-    loads: list[Load]
+def gap_to(run: Run, cut: str, logits: Callable[[Tensor], Tensor], device: torch.device) -> float:
+    return run.gap(lambda ids: Logits(logits(ids).flatten(0, 1)), cut, device, len(run.ids))
 
 
-def imitations(
-    code: Code, file: File, truth: Truth, device: torch.device, notes: dict[str, object]
-) -> Iterator[Imitation | AuditError]:
-    """Yields one result for each condition that could be the native one."""
-    if not (conditions := truth.conditions("native_ppl")):
-        yield AuditError(f"{BOTTLENECK_SCRIPT} prints another perplexity than its losses give")
-    for condition in conditions[:3]:
-        try:
-            yield _imitate(code.reimported(), file, truth, condition, device, notes)
-        except AuditError as error:
-            yield error
-
-
-def _imitate(
-    code: Code,
-    file: File,
-    truth: Truth,
-    condition: int,
-    device: torch.device,
-    notes: dict[str, object],
-) -> Imitation:
-    batch = next(iter(truth.losses))
-    recorder = CallRecorder(truth.ids, batch, condition, str(code.folder))
-    with recorder.recording():
-        run = follow(code, BOTTLENECK_SCRIPT, [file], truth.sample, recorder, recorder.on_load)
+def imitate(script: Script, run: Run, findings: dict[str, Any]) -> Runner:
+    """Returns the script's own model and calls, if they give its native losses."""
+    code, device = script.code.reimported(), script.code.device
+    batch = max(run.batches, key=lambda one: one.length)
+    recorder = CallRecorder(run.ids, batch, run.condition(NATIVE), str(code.folder))
+    rows = Slice("a sample", run.ids.int().numpy())
+    ending = follow(code, script.name, script.files, rows, recorder, recorder.on_load)
     if not (recorder.stopped and recorder.steps):
-        cause = run.failure or ("it differs from its first" if run.loads else "it loads no weights")
-        raise AuditError(f"{BOTTLENECK_SCRIPT} could not be followed a second time ({cause})")
-    modules = list(dict.fromkeys(recorder.modules))
-    module = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
+        cause = ending.cause or "we did not see it load weights and use them"
+        raise AuditError(f"{script.name} could not be followed a second time ({cause})")
+    modules = recorder.modules or []
+    module = findings["module"] = modules[0] if len(modules) == 1 else nn.ModuleList(modules)
+    # A script that takes the GPU has put its model there itself. This is for one that does not.
     module.requires_grad_(False).to(device)
-    ids = truth.ids[list(batch.rows), : batch.length].to(device)
-    notes.setdefault("module", modules[0])
-    causes = []
+    ids, cause = run.ids[list(batch.rows), : batch.length].to(device), "they compute no loss"
     for steps in recorder.programs():
-        calls = "; ".join(map(str, steps[:12])) + "; …" * (len(steps) > 12)
-        notes.setdefault("calls", list(map(str, steps)))
+        findings["calls"] = list(map(str, steps))
         try:
             with code.active():
                 candidates = scored_calls(steps, ids, recorder.table)
             for call in candidates[:4]:
                 runner = Runner(module, code, call.__call__, recorder.table.to(device))
-                if (gap := truth.gap(runner.logits, [condition], device)) <= AGREEMENT:
-                    return Imitation(runner, condition, calls, run.loads)
-                causes.append(
+                if (gap := gap_to(run, NATIVE, runner.logits, device)) <= AGREEMENT:
+                    return runner
+                cause = (
                     f"they differ by {gap:.2g} nats a token. The model may be random, keep state"
                     " between calls or run in half precision"
                 )
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # the script's own code, which may fail in any way
-            causes.append(first_line(error))
-    cause = causes[-1] if causes else "they compute no loss"
-    raise AuditError(
-        f"repeating the calls of {BOTTLENECK_SCRIPT} does not give its losses: {cause}"
-    )
-
-
-def check_loading(imitation: Imitation, truth: Truth) -> str:
-    """Lists the keys that `strict=False` skipped, and raises if a missing parameter is used."""
-    runner, loads = imitation.runner, imitation.loads
-    missing = {key: one for load in loads for key, one in load.missing_parameters.items()}
-    for key, parameter in missing.items():
-        # It stays NaN, so that it cannot give a figure on other text either.
-        parameter.data = torch.full_like(parameter.data, torch.nan)
-        if truth.gap(runner.logits, [imitation.condition], runner.device) > AGREEMENT:
-            raise AuditError(f"the checkpoint has no {key}, a parameter that reaches the logits")
-    listed = {
-        "surplus keys": [key for load in loads for key in load.surplus],
-        "missing buffers": [key for load in loads for key in load.missing_buffers],
-        "missing parameters that are never used": list(missing),
-    }
-    return "; ".join(f"{kind}: {', '.join(keys)}" for kind, keys in listed.items() if keys)
+        except Exception as error:  # The script's own code may fail in any way.
+            cause = first_line(error)
+    raise AuditError(f"repeating the calls of {script.name} does not give its losses: {cause}")

@@ -3,7 +3,6 @@
 It uses only shapes, the graph and the perturbations' effects, and never an expected figure.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -142,7 +141,6 @@ class Search:
             for candidate in candidates:
                 self._nudge(candidate)
                 self.considered[str(candidate.stream)] = None
-            candidates = self._without_gates(candidates)
             scans = [one for one in candidates if self.carried(one, candidates)]
             for scan in [] if unchecked and len(scans) != 1 else scans or candidates:
                 if roles := self._assign(scan, candidates):
@@ -169,7 +167,8 @@ class Search:
         changed[1, -1] = (changed[1, -1] + 1) % self.runner.vocab_size
         for node in trace.nodes:
             # The first chunk of a loop over chunks is all that a short row has.
-            if long_counts[node.site.place] != trace.counts[node.site.place]:
+            is_chunk = long_counts[node.site.place] != trace.counts[node.site.place]
+            if is_chunk and node is not self.output:
                 node.axes = None
         # An axis that merges rows and time may merge them in another order, or with blocks between.
         merged = [node for node in self.live if node.axes and node.axes.row == node.axes.time]
@@ -185,7 +184,7 @@ class Search:
         because a memory may pass the record through layers of its own.
         """
         trace, tried = self.trace, []
-        emitter = trace.ancestors(node for node in self.to_matrices if node.operand)
+        emitter = trace.ancestors(node for node in self.to_matrices if node.is_layer)
         for pool in ([node for node in self.sized if node not in emitter], self.sized):
             for width in dict.fromkeys(trace.width(one) for one in pool if one in self.to_matrices):
                 nodes = [node for node in pool if trace.width(node) == width]
@@ -241,33 +240,14 @@ class Search:
                 if positions.sum() > positions[NUDGED_POSITION]:
                     candidate.spreads.add(node)
 
-    def _without_gates(self, candidates: list[Candidate]) -> list[Candidate]:
-        """Drops a candidate that feeds the same stream as an earlier one, as a gate does."""
-        width = self.trace.width(candidates[0].root)
-        shared = [one for one in self.to_matrices if self.trace.width(one) == width]
-        kept: list[Candidate] = []
-        for candidate in candidates:
-            if not any(
-                one in candidate.moves and one in other.moves for one in shared for other in kept
-            ):
-                kept.append(candidate)
-        return kept if len(kept) >= 3 else candidates
-
     def _assign(self, scan: Candidate, candidates: list[Candidate]) -> Roles | None:
         # Where a query and a key first meet, the key moves other positions and the query its own.
         meetings: dict[int, list[Roles]] = {}
-        pairs = list(permutations([one for one in candidates if one is not scan], 2))
-        for query, key in pairs:
+        for query, key in permutations([one for one in candidates if one is not scan], 2):
             if met := key.spreads.intersection(query.moves) - query.spreads:
                 first = min(node.index for node in met)
                 meetings.setdefault(first, []).append(Roles(scan, query, key))
         found = meetings[min(meetings)] if meetings else []
-        # A memory may spread both before they meet. Then only the code's own names are left.
-        found = found or [
-            Roles(scan, query, key)
-            for query, key in pairs
-            if _is_named(query, key, "q") and _is_named(key, query, "k")
-        ]
         return found[0] if len(found) == 1 else None
 
     def _find_forms(self, roles: Roles) -> None:
@@ -285,8 +265,3 @@ class Search:
                         mixed = any(part.of(other).any() for other in others)
                         if part.of(columns).sum() == columns.sum() and not mixed:
                             own.forms.setdefault(node, Stream(node.site, node.axes, part))
-
-
-def _is_named(candidate: Candidate, other: Candidate, letter: str) -> bool:
-    names = (name for node in candidate.moves.keys() - other.moves for name in node.names)
-    return any(re.fullmatch(f"b_?{letter}", name, re.IGNORECASE) for name in names)

@@ -3,12 +3,12 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 from torch import Tensor
 
-from cl33.errors import Unsupported
 from cl33.foreign.search.runner import Runner
 
 _OPERATORS = "(ops?|operators?|bs)"
@@ -35,18 +35,8 @@ def find_switch(runner: Runner) -> Switch | None:
     ]
 
     def by_argument(ids: Tensor) -> Tensor:
-        forward, calls = module.forward, []
-
-        def switched(*args: Any, **kwargs: Any) -> Any:
-            calls.append(bound := signature.bind(*args, **kwargs))
-            bound.arguments[flag] = True
-            return forward(*bound.args, **bound.kwargs)
-
-        with patch.object(module, "forward", switched):
-            logits = runner.logits(ids)
-        if not calls:
-            raise Unsupported("the script does not call forward, which has the model's switch")
-        return logits
+        with patch.object(module, "forward", partial(module.forward, **{flag: True})):
+            return runner.logits(ids)
 
     def by_attribute(ids: Tensor) -> Tensor:
         with patch.object(*attributes[0], True):

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -29,9 +29,7 @@ class Node:
     value: Tensor | None  # a copy; None for a write into part of a tensor
     memory: Memory
     axes: Axes | None = None  # Set on a full-sequence node, which holds each position once.
-    constants: list[Tensor] = field(default_factory=list)  # a product's weight and bias
-    operand: Site | None = None  # The input of a matmul with learned weights.
-    names: set[str] = field(default_factory=set)  # The variables that held it.
+    is_layer: bool = False  # Whether it is a product with learned weights.
 
 
 @dataclass
@@ -136,10 +134,7 @@ class Trace(Calls):
                 continue  # the same view of the same values, as `float()` of a float gives
             node = self._add(Site(*call, False, slot), parents, tensor)
             if name in PRODUCTS and len(parents) == 1:
-                operand = read.index(parents[0])
-                if inputs[operand].shape[-1] not in (COEFFICIENTS, DIM):  # Not a 6 × 6 product.
-                    node.operand = Site(*call, True, operand)
-                    node.constants = inputs[:operand] + inputs[operand + 1 :]
+                node.is_layer = inputs[read.index(parents[0])].shape[-1] not in (COEFFICIENTS, DIM)
         return result
 
     def _memory(self, tensor: Tensor) -> Memory:
@@ -176,7 +171,4 @@ class Trace(Calls):
             held = tensors_in(result if event == "return" else dict(frame.f_locals))
             memories = {self._memory(tensor) for tensor in held if tensor.layout == torch.strided}
             self.boundaries.append(Boundary(frame.f_code.co_qualname, event == "return", memories))
-            for name, value in frame.f_locals.items():
-                if isinstance(value, Tensor) and (node := self.node_of(value)):
-                    node.names.add(name)
             self._watching = True

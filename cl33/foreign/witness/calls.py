@@ -5,11 +5,9 @@ the script, a method of the model, or one torch operation. Nothing inside a step
 replay runs the author's own code.
 """
 
-import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -17,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cl33.foreign.witness.observer import LOSS_OPERATIONS, MODULE_CALL, Batch, LossObserver
-from cl33.foreign.witness.tensors import Placeholder, Stop, mapped, moved, name_of, tensors_in
+from cl33.foreign.witness.observer import LOSS_OPERATIONS, MODULE_CALL, Batch, Observer
+from cl33.foreign.witness.tensors import Stop, mapped, moved, name_of, tensors_in
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 # If the first size passed to one of these equals the batch size, it is replayed as the batch size.
@@ -26,7 +24,7 @@ _SHAPING = {"view", "reshape", "expand", "zeros", "ones", "full", "new_zeros", "
 
 
 @dataclass(frozen=True)
-class Variable(Placeholder):
+class Variable:
     """An argument that depends on the batch. `value` takes the ids and the steps' results."""
 
     name: str
@@ -68,23 +66,22 @@ def replay(steps: list[Step], ids: Tensor) -> None:
         results[step] = step.function(*mapped(step.args, filled), **mapped(step.kwargs, filled))
 
 
-class CallRecorder(LossObserver):
+class CallRecorder(Observer):
     """Stops the script as it computes its `condition`-th distinct losses for `target`.
 
-    The model is then as the script had it for that pass, whatever the script does to it later.
+    The model is then as the script had it for that pass, and not as its ops-off left it.
     """
 
     def __init__(self, ids: Tensor, target: Batch, condition: int, code_folder: str) -> None:
         super().__init__(ids)
         self.target, self.condition, self.code_folder = target, condition, code_folder
         self.steps: list[Step] = []
-        self.modules: list[nn.Module] = []
-        self.stopped = False
+        self.modules: list[nn.Module] | None = None  # It is None until weights are read.
+        self.stopped, self._profiler = False, sys.getprofile()
         self._pass_start = 0  # the first step after the last losses
         self._made: dict[int, tuple[Any, Variable]] = {}  # by id; it also keeps the object alive
         self._open: FrameType | None = None
         self._preparing: tuple[FrameType, Step] | None = None
-        self._attributes: dict[nn.Module, dict[str, Any]] = {}
 
     def programs(self) -> list[list[Step]]:
         """Returns two step lists: those that the logits depend on, then those plus nearby calls.
@@ -98,26 +95,24 @@ class CallRecorder(LossObserver):
             programs.append([step for step in self.steps if step in needed])
         return programs[: 1 if programs[0] == programs[1] else 2]
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        profiler = sys.getprofile()
-        try:
-            yield
-        finally:
-            sys.setprofile(profiler)
-            # Stopping ran the script's `finally` blocks, which may have undone its settings.
-            for module, attributes in self._attributes.items():
-                vars(module).update(attributes)
+    def __exit__(self, *ending: Any) -> None:
+        sys.setprofile(self._profiler)
+        super().__exit__(*ending)
 
-    def on_load(self, module: nn.Module) -> None:
+    def on_load(self, module: nn.Module | None) -> None:
         """Recording starts once the weights are in, so no step builds or loads the model."""
-        self.modules.append(module)
+        module, known = getattr(module, "_orig_mod", module), self.modules or []
+        if module is not None:
+            if any(module in one.modules() for one in known):
+                return
+            known = [one for one in known if one not in module.modules()] + [module]
+        self.modules = known
         self.steps, self._made, self._open, self._preparing = [], {}, None, None
         sys.setprofile(self._on_python_call)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         step = None
-        if self.modules and self._open is None:
+        if self.modules is not None and self._open is None:
             name = name_of(func)
             step = self._step(name, func, args, kwargs or {}, takes_rows=name in _SHAPING)
             self.steps += filter(None, [step])
@@ -126,12 +121,12 @@ class CallRecorder(LossObserver):
             self._note_result(step, result)
         return result
 
-    def on_logits(self, logits: Tensor, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        super().on_logits(logits, func, args, kwargs)
-        if len(self.losses.get(self.target, ())) > self.condition:
+    def on_scored(self, logits: Tensor, places: Tensor, given: Tensor) -> None:
+        rows, length = list(self.target.rows), min(self.target.length, self.ids.shape[1] - 2)
+        if (self.distinct[rows, :length] > self.condition).all():
             self.stopped = True
             raise Stop
-        if not self._pieces:
+        if len(self._waiting) <= len(rows):  # The pass is over.
             self._pass_start = len(self.steps) - (self._open is not None)
 
     def _on_python_call(self, frame: FrameType, event: str, result: Any) -> None:
@@ -153,14 +148,6 @@ class CallRecorder(LossObserver):
         if step := self._step(name, function, args, kwargs):
             self._open = frame
             self.steps.append(step)
-            self._attributes = {
-                module: {
-                    key: copy.copy(value) if isinstance(value, dict | list | set) else value
-                    for key, value in vars(module).items()
-                }
-                for root in self.modules
-                for module in root.modules()
-            }
         elif self._preparing is None and name.rpartition(".")[2] != "__init__":
             given = [*args, *kwargs.values()]
             is_method = "self" in kwargs or (given and isinstance(given[0], nn.Module))
@@ -207,14 +194,16 @@ class CallRecorder(LossObserver):
         return step
 
     def _as_tokens(self, tensor: Tensor) -> Variable | None:
-        """Recognises the batch's ids and its targets by value, however the script cut them out."""
+        """Recognises the batch's ids, targets and mask by value, however the script made them."""
+        if tensor.shape == (len(self.target.rows), self.target.length) and (tensor == 1).all():
+            return Variable("mask", lambda ids, _: torch.ones_like(ids, dtype=tensor.dtype))
         if tensor.dtype not in (torch.int64, torch.int32):
             return None
-        whole, dtype = self.ids[list(self.target.rows)], tensor.dtype
+        whole, dtype = self.ids[list(self.target.rows), :-1].to(tensor.device), tensor.dtype
         if tensor.equal(whole[:, : self.target.length].to(dtype)):
             return Variable("ids", lambda ids, _: ids.to(dtype))
         # A replay has no real targets, so the last one of each row is a placeholder.
-        targets = self.targets(self.target).to(dtype)
+        targets = whole[:, 1 : self.target.length + 1].to(dtype)
         if tensor.equal(targets):
             return Variable("targets", lambda ids, _: ids.roll(-1, 1).to(dtype))
         if tensor.equal(targets.flatten()):

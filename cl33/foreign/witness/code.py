@@ -17,6 +17,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -38,8 +40,8 @@ def code_files(tree: Tree) -> list[str]:
 
 
 class Code:
-    def __init__(self, tree: Tree, trusted: bool) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, trusted: bool, device: torch.device) -> None:
+        self.tree, self.device = tree, device
         self.folder = Path(tempfile.mkdtemp(prefix="cl33-")).resolve()
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.modules: dict[str, ModuleType] = {}
@@ -134,6 +136,7 @@ class Code:
                 contextlib.redirect_stdout(sys.stderr),
                 torch.no_grad(),
                 _uncompiled(self._compiles),
+                _seeing_only(self.device),
             ):
                 yield
         finally:
@@ -147,6 +150,24 @@ class Code:
 
 def _module_name(name: str) -> str:
     return name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+@contextlib.contextmanager
+def _seeing_only(device: torch.device) -> Iterator[None]:
+    """Lets foreign code choose its device as it always does, and find only this one, in fp32."""
+    start = torch.autocast.__init__
+
+    def off_on_cuda(autocast: Any, *args: Any, **kwargs: Any) -> None:
+        start(autocast, *args, **kwargs)
+        autocast._enabled &= autocast.device != "cuda"
+
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+        patch.object(torch.cuda, "is_available", lambda: device.type == "cuda"),
+        patch.object(torch.backends.mps, "is_available", lambda: False),
+        patch.object(torch.autocast, "__init__", off_on_cuda),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl33.foreign.witness.observer import Batch, DecodingObserver
+from cl33.foreign.witness.observer import Observer
 from cl33.foreign.witness.tensors import (
     REARRANGEMENTS,
-    Placeholder,
     Stop,
     mapped,
     moved,
@@ -21,11 +20,10 @@ from cl33.foreign.witness.tensors import (
 
 # A probe is a few operations long. Older ones are forgotten, so that their tensors can be freed.
 KEPT_OPERATIONS = 300
-KEPT_LOGITS = 3
 
 
 @dataclass(eq=False)
-class Value(Placeholder):
+class Value:
     """A tensor as the script had it, and the operation that made it, if that was recorded."""
 
     tensor: Tensor
@@ -61,34 +59,27 @@ class Value(Placeholder):
         return args[0] if result is None else list(tensors_in(result))[self.slot]
 
 
-class ProbeRecorder(DecodingObserver):
-    """`scored` gets the first few tensors of logits, each with the rows read up to then."""
+class ProbeRecorder(Observer):
+    """Stops the script at the first logits that it scores, and keeps them with their rows."""
 
-    def __init__(self, ids: Tensor, stop_at_first: bool) -> None:
-        super().__init__(ids)
-        self.stop_at_first = stop_at_first
-        self.scored: list[tuple[Value, list[Batch]]] = []
-        self._batches: list[Batch] = []
+    def __init__(self, ids: Tensor) -> None:
+        super().__init__(ids, decodes=True)
+        self.logits: Value | None = None
+        self.rows: list[int] = []
         self._operations: deque[tuple[Any, Any, Any]] = deque(maxlen=KEPT_OPERATIONS)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
         made = args[0] if name_of(func) == "__setitem__" else result
-        if isinstance(made, Tensor | tuple) and len(self.scored) < KEPT_LOGITS:
+        if isinstance(made, Tensor | tuple):
             self._operations.append((func, (args, kwargs or {}), made))
         return result
 
-    def on_batch(self, batch: Batch) -> None:
-        super().on_batch(batch)
-        self._batches.append(batch)
-
-    def on_logits(self, logits: Tensor, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        super().on_logits(logits, func, args, kwargs)
-        if len(self.scored) < KEPT_LOGITS:
-            value = self._value_of(next(tensors_in((args, kwargs))))
-            self.scored.append((_as_computed(value, logits.shape[-1]), self._batches.copy()))
-        if self.stop_at_first:
-            raise Stop
+    def on_scored(self, logits: Tensor, places: Tensor, given: Tensor) -> None:
+        self.logits = _as_computed(self._value_of(given), logits.shape[-1])
+        self.rows = places[[0, -1], 0].tolist()
+        self._operations.clear()
+        raise Stop
 
     def _value_of(self, tensor: Tensor) -> Value:
         values: dict[int, Value] = {}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cl33.foreign.witness.probe_calls import Value
 from cl33.foreign.witness.tensors import PRODUCTS, REARRANGEMENTS
+from cl33.measure.logits import logits_of
 
 
 class Path(NamedTuple):
@@ -32,17 +33,18 @@ class Path(NamedTuple):
 
     def __call__(self, given: dict[Value, Tensor]) -> Tensor:
         """Takes (n, width) for each start, and returns (n, width). The last block is padded."""
-        count, results = len(next(iter(given.values()))), []
-        for start in range(0, count, self.positions):
-            known = {}
-            for value, tensor in given.items():
-                block = tensor[start : start + self.positions]
-                block = F.pad(block, (0, 0, 0, self.positions - len(block)))
-                known[value] = block.reshape(value.tensor.shape).to(value.tensor.dtype)
-            for value in self.operations:
-                known[value] = value.compute(known, block.device)
-            results.append(known[self.end].reshape(self.positions, -1))
-        return torch.cat(results)[:count].float()
+        blocks = zip(*(tensor.split(self.positions) for tensor in given.values()), strict=True)
+        results = [self.block(dict(zip(given, some, strict=True))) for some in blocks]
+        return torch.cat(results)[: len(next(iter(given.values())))].float()
+
+    def block(self, given: dict[Value, Tensor]) -> Tensor:
+        known = {}
+        for value, tensor in given.items():
+            padded = F.pad(tensor, (0, 0, 0, self.positions - len(tensor)))
+            known[value] = padded.reshape(value.tensor.shape).to(value.tensor.dtype)
+        for value in self.operations:
+            known[value] = value.compute(known, tensor.device)
+        return known[self.end].reshape(self.positions, -1)
 
 
 class ReplayedProbe:
@@ -70,7 +72,9 @@ class ReplayedProbe:
         for value in path.operations:
             for constant in (one for one in value.inputs if one not in variable):
                 constant.tensor = constant.tensor.detach().to(device)
-        self.affine = self._affine_head(variable, device)
+        # A head that is one linear layer can take any number of positions at once.
+        sample = {self.features: self.features.tensor.detach().reshape(positions, -1).to(device)}
+        self.affine = logits_of(lambda: self.tail.block(sample), positions, self.vocab_size)
         # Cuts the links to the rest of the script's pass, so that its tensors are freed.
         for start in {one for step in path.operations for one in step.inputs} - {*path.operations}:
             start.inputs, start.arguments = [], None
@@ -84,23 +88,7 @@ class ReplayedProbe:
         return self.body(given).reshape(*captured.shape[:-1], -1)
 
     def head(self, features: Tensor) -> Tensor:
-        if self.affine:
-            return F.linear(features, *self.affine)
+        if self.affine.weight is not None and self.affine.features.dtype == features.dtype:
+            return self.affine.head(features)
         logits = self.tail({self.features: features.reshape(-1, features.shape[-1])})
         return logits.reshape(*features.shape[:-1], -1)
-
-    def _affine_head(self, variable: set[Value], device: torch.device) -> tuple[Tensor, ...]:
-        """Returns the head's weight and bias, if it is no more than these."""
-        operations = self.tail.operations
-        linear = PRODUCTS | REARRANGEMENTS | {"add", "__add__"}
-        constants = [one.tensor for op in operations for one in op.inputs if one not in variable]
-        features = self.features.tensor.detach().reshape(self.tail.positions, -1).to(device)
-        if features.dtype != torch.float32 or not all(one.name in linear for one in operations):
-            return ()
-        bias = self.tail({self.features: torch.zeros_like(features)})[0].clone()
-        logits = self.tail({self.features: features})
-        for weight in (form for one in constants if one.ndim == 2 for form in (one, one.T)):
-            fits = weight.shape == (self.vocab_size, features.shape[1])
-            if fits and torch.allclose(F.linear(features, weight, bias), logits, atol=1e-4):
-                return weight, bias
-        return ()

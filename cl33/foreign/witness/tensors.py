@@ -1,6 +1,5 @@
 """Small helpers for watching the torch operations of someone else's code."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,10 +18,6 @@ REARRANGEMENTS = {
 
 class Stop(BaseException):
     """Ends a pass early. It is not an `Exception`, so that foreign code does not catch it."""
-
-
-class Placeholder:
-    """Stands in a recorded call for an argument that is only known when the call is made again."""
 
 
 def name_of(function: Any) -> str:
@@ -59,11 +54,6 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         return (list if type(value) is list else tuple)(mapped(item, change) for item in value)
     if type(value) is dict:
         return {key: mapped(item, change) for key, item in value.items()}
-    fields = getattr(value, "__dict__", {}) if dataclasses.is_dataclass(value) else {}
-    if any(isinstance(item, Tensor | Placeholder) for item in fields.values()):
-        clone = copy.copy(value)
-        vars(clone).update(mapped(fields, change))
-        return clone
     return value
 
 

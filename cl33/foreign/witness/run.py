@@ -1,0 +1,85 @@
+"""What one run of a script computed for each position of its rows."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cl33.bundle.slices import Slice
+from cl33.cuts import NATIVE, OPS_OFF
+from cl33.foreign.witness.following import Ending
+from cl33.foreign.witness.observer import Observer
+from cl33.foreign.witness.printout import labelled, shows_loss
+from cl33.measure.decoding import Decoding, row_sums
+from cl33.measure.logits import Logits
+from cl33.measure.scoring import Score
+
+# Our path is accepted if each row's losses are this close to the script's, in mean nats a token.
+AGREEMENT = 1e-4
+# The same for a probe. Another batch size flips the float16 rounding of a few record entries.
+PROBE_AGREEMENT = 1e-3
+# The rows that are compared hold about this many tokens, and are at least two.
+COMPARED_TOKENS = 2048
+
+
+class Run:
+    """`rows` is None where the script chose its own windows of text."""
+
+    def __init__(self, script: str, rows: Slice | None, seen: Observer, ending: Ending) -> None:
+        self.script, self.ending, self.output = script, ending, ending.output
+        self.decodes, self.batches, self.vocab_size = seen.decodes, seen.batches, seen.vocab_size
+        self.saw_other_text, self.sources = seen.saw_other_text, rows.sources if rows else None
+        self.chose_its_text = rows is None
+        if rows is None:
+            places = seen.distinct.any(1).nonzero()[:, 0].tolist()
+        else:
+            length = max((batch.length for batch in seen.batches), default=0)
+            known = seen.first_copies(length)
+            places = [known[row.tobytes()] for row in seen.ids[:, :length].numpy()]
+        self.ids, time = seen.ids[places, :-1], seen.ids.shape[1] - 2 + self.decodes
+        self.scored = (seen.distinct + seen.repeats)[places, :time] >= 2 - self.decodes
+        self.due = torch.ones_like(self.scored) if rows else seen.distinct[places, :time] > 0
+        # Where ops-off changes nothing, its losses were taken for a repeat of the native ones.
+        distinct = seen.distinct[places, :time, None]
+        self.conditions = [
+            one[places, :time].where(distinct > turn, seen.conditions[0][places, :time])
+            for turn, one in enumerate(seen.conditions)
+            if turn < 2 or (distinct[self.scored] > turn).all()
+        ]
+        self.whole_rows = self.scored.all(1).nonzero()[:, 0] if time > 0 else torch.empty(0)
+
+    def condition(self, cut: str) -> int:
+        """Tells ops-off from native by the printed labels. Failing that, it has the higher loss."""
+        nats = [float(one[self.scored][:, 0].mean()) for one in self.conditions]
+        turns = list(range(1 if self.decodes else len(nats)))
+
+        def named(label: str) -> list[int]:
+            return [one for one in turns if shows_loss(labelled(self.output, label), nats[one])]
+
+        native = min(named(NATIVE) or turns, key=nats.__getitem__)
+        others = [one for one in [*named(OPS_OFF), *turns] if one != native]
+        return native if cut == NATIVE or not others else others[0]
+
+    def score(self, cut: str) -> Score:
+        losses = self.conditions[self.condition(cut)][..., 0].where(self.due, 0)
+        return Score(losses.sum(1).numpy(), self.due.sum(1).double().numpy())
+
+    def decoding(self) -> Decoding:
+        return Decoding(row_sums(self.conditions[0]), self.ids.numpy(), self.sources)
+
+    @property
+    def compared_rows(self) -> Tensor:
+        count = min(len(self.whole_rows), max(2, COMPARED_TOKENS // self.ids.shape[1]))
+        return self.whole_rows[torch.linspace(0, len(self.whole_rows) - 1, count).long()]
+
+    def gap(
+        self, run: Callable[[Tensor], Logits], cut: str, device: torch.device, size: int
+    ) -> float:
+        """Runs some rows our way, `size` at a time. Returns the worst row's gap in nats a token."""
+        theirs, gaps = self.conditions[self.condition(cut)], []
+        for some in self.compared_rows.split(size):
+            ids = self.ids[some].to(device)
+            text, targets = (ids, ids) if self.decodes else (ids[:, :-1].contiguous(), ids[:, 1:])
+            gaps.append((run(text).losses(targets).cpu() - theirs[some, :, 0]).abs().mean(1))
+        return float(torch.cat(gaps).nan_to_num(math.inf).max())
