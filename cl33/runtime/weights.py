@@ -135,9 +135,10 @@ class Weights:
         """Returns the script that our path is held to. Our own classes are held to none."""
         if not isinstance(self.source, File):
             return None
-        adapter = self.settings.adapter
-        checkpoint = self.probe_checkpoint if decodes else self.checkpoint
-        is_ours = ARCHITECTURE in checkpoint.config and (decodes or not adapter)
+        # Reading the files first keeps a damaged one from being laid at the script's door.
+        adapter, files = self.settings.adapter, [self.checkpoint]
+        files += [self.probe_checkpoint] if decodes else []
+        is_ours = ARCHITECTURE in files[-1].config and (decodes or not adapter)
         if is_ours or not (script := self.script(decodes)):
             return None
         # An adapter is the cure for a script that cannot be run or watched here.

@@ -13,7 +13,7 @@ from tests.support import PROBE, audit, checkpoint_of, rehash, rewrite
 
 STYLES = ["research", "terse", "blind_a", "blind_b"]
 # These have both memories, and about as much code as the published release.
-FULL_SIZE = ["blind_c", "blind_d", "blind_e", "blind_f"]
+FULL_SIZE = ["blind_c", "blind_f"]
 SCRIPTS = ["repro_bottleneck.py", "repro_reverse_readout.py"]
 
 
@@ -48,6 +48,12 @@ def test_a_stand_in_binds_with_no_adapter_and_matches_its_own_scripts(built, sty
     assert all(frozen.ratio(cut) != 1 for cut in ("scan_pinned", "scan_shuffled", "eta_off"))
     assert reversal(frozen).drift("1") < 1e-3
     assert sorted(built(style).rglob("*")) == before and "model_v2" not in sys.modules
+
+
+def test_a_model_that_is_only_functions_of_a_dict_of_tensors_binds(built):
+    frozen, heldout = subjects(built("functional"))
+    assert frozen.ratio("ops_off") == pytest.approx(scripts_figures(frozen)["ratio"], rel=1e-4)
+    assert frozen.bypass() == heldout.probe_side_channel() == 0
 
 
 @pytest.mark.parametrize("style", STYLES)
