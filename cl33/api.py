@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from cl33.runtime import sizes
     from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
-    from cl33.studies import experiments, inversion, parity, probe_refit, yardsticks
+    from cl33.studies import experiments, inversion, parity, persona, probe_refit, yardsticks
 
 __all__ = [
     "ABLATION",
@@ -60,6 +60,7 @@ __all__ = [
     "open_bundle",
     "parity",
     "peers",
+    "persona",
     "probe_refit",
     "rounding",
     "sizes",
@@ -81,6 +82,7 @@ _MODULES = {
     "inversion": "cl33.studies.inversion",
     "parity": "cl33.studies.parity",
     "peers": "cl33.bundle.peer",
+    "persona": "cl33.studies.persona",
     "probe_refit": "cl33.studies.probe_refit",
     "rounding": "cl33.measure.rounding",
     "sizes": "cl33.runtime.sizes",

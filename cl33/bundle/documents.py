@@ -8,14 +8,15 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from cl33.bundle.chat import Conversation
 from cl33.bundle.damage import incompleteness
 from cl33.bundle.download import explain
-from cl33.bundle.files import read_lines, read_text, too_large, uncompressed
+from cl33.bundle.files import read_lines, read_text, too_large, uncompressed, validate
 from cl33.bundle.folders import TABLE_SUFFIXES
 from cl33.bundle.peer import split_revision
 from cl33.errors import AuditError, first_line
@@ -44,6 +45,17 @@ def read_column(path: Path, column: str | None = None, limit: int | None = None)
     readers = {".parquet": _parquet_cells, ".csv": _csv_cells, ".tsv": _csv_cells}
     read = readers.get(uncompressed(path).suffix.lower(), _json_cells)
     return _texts(read(path, column or DEFAULT_COLUMN), path, limit)
+
+
+def read_conversations(path: Path) -> list[Conversation]:
+    """Reads a JSON table whose rows have `messages` and no text. Any other file gives none."""
+    if not path.is_file() or uncompressed(path).suffix.lower() not in (".jsonl", ".json"):
+        return []
+    _, first = next(rows := _json_rows(path), ("", None))
+    rows.close()
+    if not isinstance(first, dict) or "messages" not in first or _matches(first, DEFAULT_COLUMN):
+        return []
+    return [validate(Conversation, row, f"{path}: {place}") for place, row in _json_rows(path)]
 
 
 def hub_documents(name: str, subset: str | None, split: str, column: str | None) -> list[str]:
@@ -140,7 +152,7 @@ def _json_cells(path: Path, column: str) -> Iterator[Cell]:
         _column_among(list(names), column, path)
 
 
-def _json_rows(path: Path) -> Iterator[Cell]:
+def _json_rows(path: Path) -> Generator[Cell]:
     """Reads JSON Lines, or one array. A number stays as it is written, and NaN counts as null."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
     lines = read_lines(path, MAX_ROW_BYTES)

@@ -5,6 +5,7 @@ GPT-2's is loaded by `tokenizers` itself, because `transformers` would import to
 
 import hashlib
 import json
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,13 @@ def _verify(folder: Path) -> None:
     verify_listed(
         folder, lambda name: "/" not in name and name.endswith((".json", ".txt", ".model"))
     )
+
+
+def with_tokens(tokenizer: Tokenizer, tokens: Sequence[str], special: bool = False) -> Tokenizer:
+    """Returns a copy in which each of these tokens that is new has the next free id."""
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    (copy.add_special_tokens if special else copy.add_tokens)(list(tokens))
+    return _for_plain_text(copy, getattr(tokenizer, "eos_token", None))
 
 
 def separator(tokenizer: Tokenizer) -> int | None:

@@ -59,6 +59,28 @@ def _cut_pass(subject: "Subject", name: str, text: list[int], path: Path | None)
     return partial(scorer.logits, name)
 
 
+def _chat_turn(
+    subject: "Subject", text: str, persona: str | None
+) -> tuple[list[int], int | None, "CutPass | None"]:
+    """Returns the prompt's ids, the token that ends an answer, and a pass that pins the persona."""
+    from cl33.bundle.chat import Conversation
+    from cl33.bundle.files import validate
+    from cl33.measure.generation import pinned_pass
+    from cl33.models.lm import OperatorLM
+    from cl33.runtime.vocabulary import chat_for
+
+    chat, model = chat_for(subject.passes), subject.model
+    turn = {"messages": [{"role": "user", "content": text}], "persona": persona}
+    ids = chat.prompt(validate(Conversation, turn, "--chat"))
+    if not persona:
+        return ids, chat.end_of_turn, None
+    if not isinstance(model, OperatorLM):
+        raise AuditError(f"{subject.weights.name}: has no readout that could see a pinned persona")
+    if len(pinned := chat.persona(persona)) > model.context:
+        raise AuditError(f"the persona has {len(pinned):,} tokens; give at most {model.context:,}")
+    return ids, chat.end_of_turn, pinned_pass(model, pinned)
+
+
 def _text_of(tokens: list[int], tokenizer: "Tokenizer") -> str:
     """A token that the tokenizer cannot spell shows as <id>."""
     runs = groupby(tokens, lambda token: tokenizer.id_to_token(token) is not None)
@@ -75,6 +97,10 @@ def generate(
     ckpt: Annotated[
         str | None,
         typer.Option(help="A checkpoint, or a model on the Hub. Default: the reference."),
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the text as a user's turn.")] = False,
+    persona: Annotated[
+        str | None, typer.Option(help="With --chat, pin this text's record before the turn.")
     ] = None,
     cut: Annotated[
         str | None, typer.Option(help="Also write with this cut, such as ops_off.")
@@ -99,6 +125,8 @@ def generate(
     from cl33.runtime.subject import Subject
     from cl33.runtime.vocabulary import tokenizer_for
 
+    if persona is not None and (cut or not chat):
+        raise AuditError("--persona goes with --chat, and not with --cut")
     if cut_file:
         _register_cuts(cut_file)
     if cut is not None:
@@ -118,7 +146,10 @@ def generate(
     prompt = prompt.encode(errors="replace").decode()  # A shell can pass bytes that are not text.
     start = start_token(tokenizer)
     ids = ([] if start is None else [start]) + encode([prompt], tokenizer)[0]
-    ids = ids or ([] if end is None else [end])
+    ids, ends, pinned = ids or ([] if end is None else [end]), {end}, None
+    if chat:
+        ids, end_of_turn, pinned = _chat_turn(subject, prompt, persona)
+        ends.add(end_of_turn)
     if not 0 < len(ids) <= model.context:
         raise AuditError(f"the prompt has {len(ids):,} tokens; give 1 to {model.context:,}")
     if max(ids) >= model.vocab_size:
@@ -127,14 +158,16 @@ def generate(
     written: dict[str, list[int]] = {}
     texts = {}
     for name in names:
-        run = _cut_pass(subject, name, ids + written[NATIVE], slice_file) if written else None
+        run = _cut_pass(subject, name, ids + written[NATIVE], slice_file) if written else pinned
         stream = generation.generate(model, ids, subject.device, samplers[name], run)
-        written[name] = list(takewhile(lambda token: token != end, islice(stream, tokens)))
+        written[name] = list(takewhile(lambda token: token not in ends, islice(stream, tokens)))
         # Some tokenizers drop the space before a text's first word, so the prompt is decoded too.
         texts[name] = _text_of(ids + written[name], tokenizer)[len(_text_of(ids, tokenizer)) :]
     for note in subject.passes.notes:
         say(note, error=True)
     width = max(map(len, texts)) + 2
-    lines = [(name.ljust(width) if cut else "") + prompt + text for name, text in texts.items()]
+    shown = {name: text.strip() if chat else prompt + text for name, text in texts.items()}
+    lines = [(name.ljust(width) if cut else "") + text for name, text in shown.items()]
     results = {"model": subject.weights.name, "prompt": prompt, "text": texts, "ids": written}
+    results |= {"persona": persona or ""} if chat else {}
     show({**results, "seed": seed, "temperature": temperature, "top_k": top_k}, as_json, lines)

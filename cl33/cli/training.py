@@ -27,6 +27,12 @@ def train(
     settings: Annotated[
         Path | None, typer.Option("--recipe", help="Train a corpus by this recipe.")
     ] = None,
+    start: Annotated[
+        Path | None, typer.Option("--from", metavar="CKPT", help="Go on from this checkpoint.")
+    ] = None,
+    added_tokens: Annotated[
+        list[str] | None, typer.Option("--add-token", help="Add a token. It may be repeated.")
+    ] = None,
     text_column: TextColumn = None,
     tokenizer: TokenizerName = None,
     design: Annotated[
@@ -48,9 +54,9 @@ def train(
 
     if tokenizer and Path(tokenizer).exists():  # In a recipe, a path is relative to that file.
         tokenizer = str(Path(tokenizer).absolute())
-    found = read_recipe(
-        recipe, settings, text_column, tokenizer=tokenizer, design=design, seed=seed
-    )
+    changes = {"tokenizer": tokenizer, "design": design, "seed": seed}
+    going_on = {"from": start and start.absolute(), "added_tokens": added_tokens or None}
+    found = read_recipe(recipe, settings, text_column, **changes, **going_on)
     work = work or user_cache_path("cl33")
     training = Training(folder, work, device, replace, save_every, safetensors, say)
     training.run(found, (settings or recipe).parent)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cl33.errors import AuditError
 from cl33.measure.logits import Logits
+from cl33.measure.pinning import read_pinned
 from cl33.measure.protocol import OperatorModel, model_logits
 
 CutPass = Callable[[Tensor], Logits]  # A whole pass over ids, (1, time), under some cut.
@@ -32,6 +33,11 @@ class Sampler:
         best, tokens = logits.cpu().double().topk(min(self.top_k or len(logits), len(logits)))
         chances = ((best - best[0]) / self.temperature).softmax(0)
         return int(tokens[torch.multinomial(chances, 1, generator=self.random)])
+
+
+def pinned_pass(model: OperatorModel, persona: list[int]) -> CutPass:
+    """Returns a pass that gives the last position's logits, with this persona pinned."""
+    return lambda ids: Logits(model.head(read_pinned(model, [persona], ids)[:, -1]))
 
 
 @torch.no_grad()

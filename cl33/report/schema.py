@@ -20,6 +20,7 @@ STATEMENTS = {
     "§5": "The scan is a tape that can be run backwards",
     "§7": "The operators give away more than the prefix predicts",
     "§9": "Context reaches the output through the operators of earlier positions",
+    "Stage 4": "The model takes its name from a pinned record",
     "Table 1b": "Bits per byte are on a par with a plain transformer's",
     ABLATION: "Cutting each part costs what is stated",
 }

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from cl33.bundle.byte_counts import bytes_spelt
+from cl33.bundle.chat import CHAT_TOKENS, TEMPLATE_KEY, Chat
 from cl33.bundle.checkpoints import ARCHITECTURE
 from cl33.bundle.ledger import published_release
 from cl33.bundle.slices import Slice
@@ -21,8 +22,10 @@ from cl33.bundle.tokenizer import (
     is_gpt2_sized,
     load_tokenizer,
     name_separator,
+    pretrained_tokenizer,
     read_tokenizer,
     tokenizer_of,
+    with_tokens,
 )
 from cl33.bundle.tree import TOKENIZER_CONFIG, TOKENIZER_FILE, File
 from cl33.errors import AuditError, Unsupported
@@ -49,7 +52,21 @@ def _load(weights: Weights) -> Tokenizer | None:
             end = (weights.checkpoint.metadata | weights.checkpoint.config).get("eos_token_id")
         if isinstance(end, int) and 0 <= end < tokenizer.get_vocab_size():
             name_separator(tokenizer, tokenizer.id_to_token(end))
-    return tokenizer
+    return tokenizer and _with_chat_tokens(tokenizer, weights)
+
+
+def chat_template(weights: Weights) -> str | None:
+    """Returns the template of a checkpoint that `cl33 train` tuned on conversations."""
+    if isinstance(weights.source, str) or ARCHITECTURE not in weights.checkpoint.config:
+        return None
+    template = weights.checkpoint.metadata.get(TEMPLATE_KEY)
+    return template if isinstance(template, str) else None
+
+
+def _with_chat_tokens(tokenizer: Tokenizer, weights: Weights) -> Tokenizer:
+    if not chat_template(weights):
+        return tokenizer
+    return with_tokens(tokenizer, CHAT_TOKENS, special=True)
 
 
 def _beside(checkpoint: File) -> Tokenizer | None:
@@ -105,7 +122,19 @@ def tokenizer_for(passes: Passes, assume: bool = False) -> Tokenizer:
     if (own := own_tokenizer(passes.weights)) is not None:
         return own
     require_gpt2(passes, assume)
-    return load_tokenizer()
+    weights = passes.weights
+    return weights.once("GPT-2's tokenizer", lambda: _with_chat_tokens(load_tokenizer(), weights))
+
+
+def chat_for(passes: Passes) -> Chat:
+    """Returns the chat format of our checkpoint or of a Hub model, or raises `Unsupported`."""
+    weights = passes.weights
+    if template := chat_template(weights):
+        return weights.once("chat", lambda: Chat.of(tokenizer_for(passes), template))
+    source = weights.source
+    if isinstance(source, str) and (own := pretrained_tokenizer(source)).chat_template:
+        return Chat(own)
+    raise Unsupported(f"{weights.name}: has no chat template that cl33 can use")
 
 
 def scored_bytes(passes: Passes, rows: Slice) -> NDArray[np.int64]:

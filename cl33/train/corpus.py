@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,11 +11,13 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from cl33.bundle.chat import Chat, Encoded
+from cl33.bundle.documents import read_conversations
 from cl33.bundle.slice_making import document_ids
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import SEPARATORS, named_tokenizer, separator
+from cl33.bundle.tokenizer import SEPARATORS, load_tokenizer, named_tokenizer, separator
 from cl33.errors import AuditError
-from cl33.train.recipe import LMRecipe
+from cl33.train.recipe import LMRecipe, Recipe
 from cl33.train.sources import documents
 
 HELD_OUT_SHARE = 0.10
@@ -59,32 +62,75 @@ def training_tokenizer(name: str) -> Tokenizer:
     return tokenizer
 
 
-class Corpus:
-    """`tokenizer` is the recipe's own, or None for GPT-2's."""
+def recipe_tokenizer(recipe: LMRecipe, recipe_folder: Path) -> Tokenizer | None:
+    if not (name := recipe.tokenizer):
+        return None
+    local = recipe_folder / name
+    return training_tokenizer(str(local) if local.exists() else name)
 
-    def __init__(self, splits: dict[str, Split], tokenizer: Tokenizer | None = None) -> None:
-        self.splits, self.tokenizer = splits, tokenizer
-        self.train = np.concatenate([split.train for split in splits.values()])
+
+class Corpus:
+    """`tokenizer` is the recipe's own, or None for GPT-2's.
+
+    `chats` has the training conversations of each source that has any. Their ids are in `splits`
+    and `train` too, for the slices and the probe, but not in `text`.
+    """
+
+    def __init__(
+        self,
+        splits: dict[str, Split],
+        tokenizer: Tokenizer | None = None,
+        chats: dict[str, list[Encoded]] | None = None,
+    ) -> None:
+        self.splits, self.tokenizer, chats = splits, tokenizer, chats or {}
+        self.conversations = [one for some in chats.values() for one in some]
+        self.text_splits = [split for name, split in splits.items() if name not in chats]
+        self.text = self.train = np.concatenate([split.train for split in splits.values()])
+        if chats:
+            self.text = np.concatenate([self.train[:0], *(one.train for one in self.text_splits)])
 
     @classmethod
-    def build(cls, recipe: LMRecipe, recipe_folder: Path, packages: Path) -> "Corpus":
-        splits, tokenizer = {}, None
-        if name := recipe.tokenizer:
-            local = recipe_folder / name
-            tokenizer = training_tokenizer(str(local) if local.exists() else name)
+    def build(
+        cls,
+        recipe: LMRecipe,
+        recipe_folder: Path,
+        packages: Path,
+        tokenizer: Tokenizer | None = None,
+    ) -> "Corpus":
+        """A `tokenizer` replaces the one that the recipe names."""
+        splits, chats, tokenizer = {}, {}, tokenizer or recipe_tokenizer(recipe, recipe_folder)
         seen: set[str] = set()  # A repeated document could be both trained on and held out.
         for source in recipe.sources:
-            found = dict.fromkeys(documents(source, recipe_folder, packages))
+            name, may_chat = source.name, isinstance(recipe, Recipe) and not source.text_column
+            file = recipe_folder / source.file if source.file and may_chat else None
+            conversations = {repr(one): one for one in read_conversations(file)} if file else {}
+            found = conversations or dict.fromkeys(documents(source, recipe_folder, packages))
             texts = [text for text in found if text not in seen]
             seen.update(texts)
-            splits[source.name] = split_documents(source.name, document_ids(texts, tokenizer))
-        return cls(splits, tokenizer)
+            if not conversations:
+                splits[name] = split_documents(name, document_ids(texts, tokenizer))
+                continue
+            chat = Chat.of(tokenizer or load_tokenizer())
+            encoded = chat.encode([conversations[text] for text in texts])
+            splits[name] = split_documents(name, [np.array(one.ids, np.int32) for one in encoded])
+            ends = np.cumsum([len(one.ids) for one in encoded])
+            chats[name] = encoded[: (ends <= len(splits[name].train)).sum()]
+        return cls(splits, tokenizer, chats)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat.of(self.tokenizer or load_tokenizer())
+
+    @property
+    def vocab_size(self) -> int:
+        """The size of the recipe's own tokenizer, or 0 if it has none."""
+        return 0 if self.tokenizer is None else 1 + max(self.tokenizer.get_vocab().values())
 
     def fitted(self, recipe: AnyRecipe) -> AnyRecipe:
         """Gives the model this tokenizer's vocabulary, unless the recipe asks for a larger one."""
         if self.tokenizer is None:
             return recipe
-        size, model = 1 + max(self.tokenizer.get_vocab().values()), recipe.model
+        size, model = self.vocab_size, recipe.model
         if "vocab_size" in model.model_fields_set and model.vocab_size < size:
             raise AuditError(f"model.vocab_size must hold the tokenizer's {size:,} tokens")
         size = model.vocab_size if "vocab_size" in model.model_fields_set else size
@@ -94,7 +140,7 @@ class Corpus:
         return hashlib.sha256(self.train.tobytes()).hexdigest()
 
     def token_counts(self, vocab_size: int) -> Tensor:
-        return torch.from_numpy(np.bincount(self.train, minlength=vocab_size))
+        return torch.from_numpy(np.bincount(self.text, minlength=vocab_size))
 
 
 def shuffled_rows(stream: Ids, first: int, count: int, length: int, seed: int) -> Tensor:

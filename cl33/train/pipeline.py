@@ -11,20 +11,27 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
 
+from cl33.bundle.chat import TEMPLATE, TEMPLATE_KEY
 from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
 from cl33.bundle.files import write_text
 from cl33.bundle.slice_making import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
 from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_CONFIG, TOKENIZER_FILE
+from cl33.bundle.tokenizer import load_tokenizer, with_tokens
+from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_CONFIG, TOKENIZER_FILE, File
+from cl33.cuts import OPS_OFF
 from cl33.errors import AuditError
 from cl33.measure.devices import available_device, use_true_fp32
 from cl33.runtime.subject import Subject
+from cl33.runtime.vocabulary import chat_template, tokenizer_for
 from cl33.train import staging
-from cl33.train.corpus import Corpus, shuffled_rows
-from cl33.train.lm import CHECKPOINT, Model, save_lm, train_lm, write_lm
+from cl33.train.corpus import Corpus, recipe_tokenizer, shuffled_rows
+from cl33.train.lm import CHECKPOINT, Model, reopened, train_lm, write_lm
 from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
 from cl33.train.recipe import Recipe
+from cl33.train.stages import Stage, plan_stages
+from cl33.train.start import open_start
 from cl33.train.state import lm_state_file, state_file
 
 FILES = (CHECKPOINT, PROBE, FROZEN, HELDOUT)
@@ -47,31 +54,37 @@ class Training:
 
     def run(self, recipe: Recipe, recipe_folder: Path) -> None:
         # Tokenising takes a while, so the output folder is checked before it as well as after.
-        self._check_folder(recipe, *self.work.glob("probe-*"))
+        earlier = self._check_folder(recipe, *self.work.glob("probe-*"))
         available_device(self.device)
         use_true_fp32()
-        corpus = Corpus.build(recipe, recipe_folder, self.work / "packages")
-        recipe = corpus.fitted(recipe)
+        start = None
+        if recipe.start:
+            path = recipe_folder / recipe.start
+            if path.resolve() in {(self.folder / name).resolve() for name in earlier}:
+                raise AuditError(f"{path}: would be overwritten; name another folder to train into")
+            start, recipe = open_start(path, recipe)
+        tokenizer = _tokenizer(recipe, recipe_folder, start)
+        corpus = Corpus.build(recipe, recipe_folder, self.work / "packages", tokenizer)
+        recipe = recipe if start else corpus.fitted(recipe)
         for name, split in corpus.splits.items():
             sizes = f"{len(split.train):,} to train on, {len(split.tuning):,} to tune on"
             self.say(f"{name}: {sizes}, {len(split.held_out):,} held out")
         # Runs that train the same LM share files in the work folder, so they take turns.
         with staging.exclusive(lm_state_file(recipe, corpus, self.work)):
-            staged = self._train(recipe, corpus)
+            staged = self._train(recipe, corpus, start)
             earlier = self._check_folder(recipe, staged)
-            staging.copy_out(staged, self.folder, names := self._names(recipe))
+            names = [*self._names(recipe), *([TOKENIZER_FILE] if tokenizer else [])]
+            staging.copy_out(staged, self.folder, names)
             for name in earlier - set(names):
                 (self.folder / name).unlink()
             shutil.rmtree(staged, ignore_errors=True)
 
     def _names(self, recipe: Recipe) -> list[str]:
-        """Returns the files that this run writes. The LM comes first and the probe second."""
-        tokenizer = [TOKENIZER_FILE] if recipe.tokenizer else []
-        steps = self._step_names(recipe).values()
-        return [*(SAFE_FILES if self.safetensors else FILES), *tokenizer, *steps]
+        """Returns this run's files but the tokenizer. The LM comes first and the probe second."""
+        return [*(SAFE_FILES if self.safetensors else FILES), *self._step_names(recipe).values()]
 
     def _step_names(self, recipe: Recipe) -> dict[int, str]:
-        steps = range(self.save_every, recipe.lm.steps, self.save_every) if self.save_every else ()
+        steps = range(self.save_every, recipe.steps, self.save_every) if self.save_every else ()
         return {step: f"{STEPS}/step-{step:06}{self._suffix}" for step in steps}
 
     @property
@@ -91,7 +104,7 @@ class Training:
         staging.refuse_to_overwrite(self.folder, sorted(in_the_way), staged, cure)
         return earlier
 
-    def _train(self, recipe: Recipe, corpus: Corpus) -> Path:
+    def _train(self, recipe: Recipe, corpus: Corpus, start: Subject | None) -> Path:
         """Makes all of the bundle's files in a staging folder, and returns that folder."""
         context, (lm_name, probe_name, *_) = recipe.model.context, self._names(recipe)
         streams = {name: split.held_out for name, split in corpus.splits.items()}
@@ -99,13 +112,17 @@ class Training:
         test_rows = Slice(HELDOUT, np.concatenate(list(tests.values())).astype(np.int32))
         text = probe_text(corpus.train, test_rows, "the training text", self.say)
         rows = shuffled_rows(text, 0, recipe.probe.rows, min(context, len(text) // 2), recipe.seed)
-        variant = recipe.design + hashlib.sha256(rows.numpy().tobytes()).hexdigest()
+        saving = f"{self.save_every}{self._suffix}" if self.save_every else ""
+        source = start and start.weights.source
+        digest = source.sha256 if isinstance(source, File) else ""
+        stages = plan_stages(recipe, corpus, self.work, saving, digest)
+        variant = stages[-1].state.name + hashlib.sha256(rows.numpy().tobytes()).hexdigest()
         probe_state = state_file("probe", recipe, corpus, self.work, variant)
         staged = staging.folder_of(probe_state)
         self._check_folder(recipe, staged)
         write_slices(staged, frozen, tests)
 
-        subject = self._train_lm(recipe, corpus, staged / lm_name)
+        subject = self._train_lm(recipe, corpus, start, stages, staged / lm_name)
         probe, seconds = train_probe(subject, rows, recipe.probe, recipe.seed, probe_state)
         heldout = read_slice(staged / HELDOUT, HELDOUT)
         save_probe(staged / probe_name, probe, recipe.probe.steps, rows, subject, heldout)
@@ -113,27 +130,51 @@ class Training:
         subject.weights.unload()  # Windows cannot remove a file that is still mapped.
         return staged
 
-    def _train_lm(self, recipe: Recipe, corpus: Corpus, path: Path) -> Subject:
-        saving = f"{self.save_every}{self._suffix}" if self.save_every else ""
-        state, steps = lm_state_file(recipe, corpus, self.work, saving), self._step_names(recipe)
-        # Intermediate checkpoints stay beside the state, because a resumed run cannot remake them.
-        kept = state.with_suffix("")
+    def _train_lm(
+        self, recipe: Recipe, corpus: Corpus, start: Subject | None, stages: list[Stage], path: Path
+    ) -> Subject:
+        weights = start.weights.modules.state_dict() if start else None
+        is_chat, steps = bool(start and chat_template(start.weights)), self._step_names(recipe)
+        tokens = [count for stage in stages for count in stage.tokens]
+        done, device = 0, torch.device(self.device)
+
+        def write(path: Path, model: Model, step: int) -> None:
+            chat = {TEMPLATE_KEY: TEMPLATE} if is_chat else {}
+            write_lm(path, model, recipe, corpus, step, tokens=sum(tokens[:step]), **chat)
 
         def keep(model: Model, step: int) -> None:
-            if step in steps:
+            if name := steps.get(done + step):
                 (kept / STEPS).mkdir(parents=True, exist_ok=True)
-                write_lm(kept / steps[step], model, recipe, corpus, step)
+                write(kept / name, model, done + step)
 
-        model, seconds = train_lm(recipe, corpus, torch.device(self.device), state, keep)
-        subject = save_lm(path, model, recipe, corpus, self.device)
-        checkpoint = subject.weights.checkpoint
-        if self.safetensors:
-            write_text(path.with_name(CONFIG_FILE), json.dumps(checkpoint.config, indent=1) + "\n")
-        staging.copy_out(kept, path.parent, steps.values())
-        sizes = f"{checkpoint.parameters:,} parameters, {recipe.lm.tokens:,} tokens"
-        self.say(f"LM: {sizes}, {seconds / 60:.1f} min")
-        self.say(_tuning_perplexity(subject, recipe, corpus))
+        for stage in stages:
+            # Checkpoints on the way stay beside the state, as a resumed run cannot remake them.
+            kept, is_chat = stage.state.with_suffix(""), is_chat or bool(stage.batches)
+            model, seconds = train_lm(
+                stage.recipe, corpus, device, stage.state, keep, weights, stage.batches
+            )
+            weights, before, done = model.state_dict(), done, done + len(stage.tokens)
+            staging.copy_out(kept, path.parent, [steps[at] for at in steps if before < at <= done])
+            write(path, model, done)
+            subject = reopened(path, corpus, self.device)
+            checkpoint = subject.weights.checkpoint
+            if self.safetensors:
+                config = json.dumps(checkpoint.config, indent=1) + "\n"
+                write_text(path.with_name(CONFIG_FILE), config)
+            sizes = f"{checkpoint.parameters:,} parameters, {sum(stage.tokens):,} tokens"
+            self.say(f"{'chat' if stage.batches else 'LM'}: {sizes}, {seconds / 60:.1f} min")
+            self.say(_tuning_figures(subject, recipe, corpus))
+            subject.weights.unload()  # Windows cannot replace a file that is still mapped.
         return subject
+
+
+def _tokenizer(recipe: Recipe, recipe_folder: Path, start: Subject | None) -> Tokenizer | None:
+    """Returns the tokenizer to save beside the model, or None if it is GPT-2's."""
+    own = start.tokenizer if start else recipe_tokenizer(recipe, recipe_folder)
+    whole = tokenizer_for(start.passes, assume=True) if start else own
+    if recipe.added_tokens:
+        return with_tokens(whole or load_tokenizer(), recipe.added_tokens)
+    return own
 
 
 def _files_of_earlier_training(folder: Path) -> set[str]:
@@ -152,12 +193,14 @@ def _files_of_earlier_training(folder: Path) -> set[str]:
     return {name for name in found if (folder / name).exists()}
 
 
-def _tuning_perplexity(subject: Subject, recipe: Recipe, corpus: Corpus) -> str:
+def _tuning_figures(subject: Subject, recipe: Recipe, corpus: Corpus) -> str:
     """Scores the validation split. Choose a recipe by it, so that the test rows stay unseen."""
     length = recipe.model.context + 1
-    rows = [spread_rows(split.tuning, TUNING_ROWS, length) for split in corpus.splits.values()]
+    splits = corpus.text_splits or corpus.splits.values()
+    rows = [spread_rows(split.tuning, TUNING_ROWS, length) for split in splits]
     ids = np.concatenate(rows).astype(np.int32)
     if not len(ids):
         return "the tuning split is too short to score"
-    perplexity = subject.on(Slice("the tuning split", ids)).score().perplexity
-    return f"native perplexity on the tuning split: {perplexity:.2f}"
+    tuning = subject.on(Slice("the tuning split", ids))
+    ratio, perplexity = tuning.ratio(OPS_OFF), tuning.score().perplexity
+    return f"native perplexity on the tuning split: {perplexity:.2f}; ops-off: {ratio:.1f}× that"

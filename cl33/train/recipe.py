@@ -66,8 +66,21 @@ class LMTraining(Optimiser):
         return sum(phase.steps for phase in self.phases)
 
     @property
+    def each_step(self) -> list[Phase]:
+        return [phase for phase in self.phases for _ in range(phase.steps)]
+
+    @property
     def tokens(self) -> int:
         return sum(phase.steps * phase.rows * phase.context for phase in self.phases)
+
+
+class ChatTraining(LMTraining):
+    """A stage on conversations. The rows of its phases replay the text, against forgetting."""
+
+    conversations: Size = 16  # in each step
+    # If this names a source of "word: gloss" lines, the conversations are made from it by code.
+    dictionary: str | None = None
+    personas: Share = 0.0  # The share of those that pin a persona.
 
 
 class ProbeTraining(Optimiser):
@@ -94,11 +107,15 @@ class LMRecipe(Section):
     model: LMConfig = LMConfig()
     lm: LMTraining
 
+    @property
+    def longest_context(self) -> int:
+        return max(phase.context for phase in self.lm.phases)
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if len({source.name for source in self.sources}) < len(self.sources):
             raise ValueError("two sources have the same name")
-        if any(phase.context > self.model.context for phase in self.lm.phases):
+        if self.longest_context > self.model.context:
             raise ValueError("a phase's context is longer than the model's")
         if self.model.vocab_size < VOCABULARY and not self.tokenizer:
             raise ValueError(f"model.vocab_size must hold GPT-2's {VOCABULARY:,} tokens")
@@ -107,8 +124,30 @@ class LMRecipe(Section):
 
 class Recipe(LMRecipe):
     design: Design = "whole"
+    start: Path | None = Field(None, alias="from")  # A checkpoint, relative to the recipe.
+    added_tokens: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    chat: tuple[ChatTraining, ...] = ()  # These stages follow `lm`.
     probe: ProbeTraining
     slices: Slices = Slices()
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.steps for stage in (self.lm, *self.chat))
+
+    @property
+    def longest_context(self) -> int:
+        return max(phase.context for stage in (self.lm, *self.chat) for phase in stage.phases)
+
+    @model_validator(mode="after")
+    def _stages_agree(self) -> Self:
+        if self.start and self.tokenizer:
+            raise ValueError("a model that goes on from a checkpoint keeps its tokenizer")
+        for stage in self.chat:
+            if stage.dictionary not in (None, *(source.name for source in self.sources)):
+                raise ValueError(f"chat.dictionary: no source is named {stage.dictionary}")
+            if stage.personas and not stage.dictionary:
+                raise ValueError("chat.personas goes with chat.dictionary")
+        return self
 
 
 class ControlsRecipe(LMRecipe):
@@ -122,7 +161,7 @@ class ControlsRecipe(LMRecipe):
 def read_recipe(
     path: Path, settings: Path | None = None, column: str | None = None, **changes: object
 ) -> Recipe:
-    """`path` is a recipe or a corpus. For a corpus, the recipe is `settings` or our small one.
+    """`path` is a recipe or a corpus. For a corpus, the recipe is `settings` or one of ours.
 
     `changes` replace the recipe's own keys, unless they are None.
     """
@@ -130,7 +169,8 @@ def read_recipe(
     source = _corpus_source(path)
     if settings and not source:
         raise AuditError(f"{path}: is a recipe itself; with --recipe, name a corpus here")
-    origin = (settings or paths.RECIPES / "small.toml") if source else path
+    ours = paths.RECIPES / ("further.toml" if "from" in changes else "small.toml")
+    origin = (settings or ours) if source else path
     data = read_toml(origin, RootModel[dict[str, Any]]).root
     recipe = validate(Recipe, data | changes | ({"sources": [source]} if source else {}), origin)
     sources = [

@@ -25,6 +25,9 @@ def lm_state_file(recipe: Recipe, corpus: Corpus, work: Path, saving: str = "") 
 
 def origin(design: str, recipe: LMRecipe, corpus: Corpus) -> dict[str, object]:
     """Returns a checkpoint's record of its training. The hash does not depend on the seed."""
-    inputs = design + corpus.digest() + recipe.model_dump_json(include=LM_SECTIONS - {"seed"})
+    used = {key for key in ("start", "chat") if getattr(recipe, key, None)}
+    inputs = (
+        design + corpus.digest() + recipe.model_dump_json(include=LM_SECTIONS - {"seed"} | used)
+    )
     digest = hashlib.sha256(inputs.encode()).hexdigest()
     return {"design": design, "seed": recipe.seed, "recipe_sha256": digest}
