@@ -22,8 +22,8 @@ def open_start(path: Path, recipe: Recipe) -> tuple[Subject, Recipe]:
     stored = start.checkpoint.config
     if not (design := designs.STORED_DESIGNS.get(str(stored.pop(ARCHITECTURE, "")))):
         raise AuditError(f"{path}: not a language model that cl33 train wrote")
-    found = validate(LMConfig, stored, path).model_dump() | {"design": design}
-    asked = recipe.model.model_dump(exclude_unset=True)
+    found = dict(validate(LMConfig, stored, path)) | {"design": design}
+    asked = {key: value for key, value in recipe.model if key in recipe.model.model_fields_set}
     asked |= recipe.model_dump(include={"design"}, exclude_unset=True)
     # Positions are rotary, so the context is the one setting that the weights do not fix.
     found["context"] = asked.get("context", found["context"])
