@@ -17,7 +17,7 @@ from cl33.measure.generation import generate
 from cl33.measure.tiles import columns, scan_vocabulary
 from cl33.models.plain import PlainLM
 from cl33.runtime.subject import Subject
-from cl33.runtime.vocabulary import tokenizer_for
+from cl33.runtime.vocabulary import chat_template, tokenizer_for
 
 try:
     from lm_eval.api.model import TemplateLM
@@ -56,6 +56,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             self.max_length = min(length, self.plain.position_limit or length)
         else:
             self.tokenizer = _as_pretrained(own_tokenizer)
+            self.tokenizer.chat_template = chat_template(subject.weights)
         self._has_warned_of_merges = False
 
     @property

@@ -84,7 +84,7 @@ def tasks(
     work: Annotated[Path | None, typer.Option(help="For resumable state.")] = None,
     save: Annotated[Path | None, typer.Option(help="Keep the first navigation model here.")] = None,
 ) -> None:
-    """Train tiny models to navigate and to recall pairs. After a kill, run it again."""
+    """Train tiny models to navigate, recall pairs or look back. After a kill, run it again."""
     from cl33.studies.tasks import run_tasks
 
     lock = (work or user_cache_path("cl33")) / "tasks"
@@ -97,7 +97,7 @@ def _record(results: Path, recipe: Path, lock: Path, run: Callable[[], BaseModel
     if results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
     # Our own results are in the project's manifest, and these commands are how they are remade.
-    if results.resolve() not in (paths.CONTROLS_RESULTS.resolve(), paths.TASK_RESULTS.resolve()):
+    if results.resolve().parent != paths.RECIPES.resolve():
         check_outputs([results], [recipe])
     with exclusive(lock):
         write_text(results, run().model_dump_json(indent=1) + "\n")

@@ -23,7 +23,7 @@ from cl33.publish.model_code import model_code
 from cl33.report.schema import Row
 from cl33.runtime.bundle import Bundle
 from cl33.runtime.subject import Subject
-from cl33.runtime.vocabulary import tokenizer_for
+from cl33.runtime.vocabulary import chat_template, tokenizer_for
 
 WEIGHTS, PROBE = "model.safetensors", "probe.pt"
 SCAN_CUTS = ("scan_pinned", "scan_shuffled")
@@ -113,6 +113,7 @@ def _model_files(subject: Subject) -> dict[str, str]:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": None if end is None else tokenizer.id_to_token(end),
         "model_max_length": subject.model.context,
+        "chat_template": chat_template(subject.weights),
     }
     scripts = Path(__file__).with_name("exported")
     return {name: read_text(scripts / name) for name in SCRIPTS} | {
