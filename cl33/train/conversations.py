@@ -58,15 +58,17 @@ def made_conversations(
 ) -> list[Conversation]:
     """`personas` is the share that pins a persona and asks for its name.
 
-    `dictionary` has lines of "word: gloss". Names are the capitalised tokens of `text`.
+    `dictionary` has lines of "word: gloss". Names are tokens of `text`. Half are capitalised, and
+    half are any word, so that there are too many to memorise and the model learns to copy.
     """
     entries = ENTRY.findall(tokenizer.decode(dictionary.tolist()))
     if not entries:
         raise AuditError('chat.dictionary: that source has no short line of the form "word: gloss"')
     common = np.flatnonzero(np.bincount(text) >= NAME_OCCURRENCES)
     spellings = (spell_in_text(token, tokenizer) for token in common.tolist())
-    names = [one[1:] for one in spellings if re.fullmatch(r" [A-Z][a-z]{2,}", one)]
-    names = [name for name in names if name not in UNSEEN_NAMES]
+    words = [one[1:] for one in spellings if re.fullmatch(r" [A-Za-z][a-z]{2,}", one)]
+    words = [word for word in words if word not in UNSEEN_NAMES]
+    names = [word for word in words if word.istitle()]
     if personas and len(names) < 2:
         raise AuditError("chat.personas: the sources have too few capitalised words to be names")
     draw = random.Random(seed)
@@ -76,7 +78,7 @@ def made_conversations(
         return [draw.choice(WORD_QUESTIONS).format(word=word), f"It means {gloss}."]
 
     def with_persona() -> Conversation:
-        name, other = draw.sample(names, 2)
+        name, other = draw.sample(draw.choice([names, words]), 2)
         persona = draw.choice(PERSONAS).format(name=name, role=draw.choice(entries)[1])
         question = draw.choice(NAME_QUESTIONS)
         if draw.random() < 0.3:

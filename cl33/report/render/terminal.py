@@ -23,7 +23,7 @@ def report_lines(
     if verbose or report.is_selection:
         notes += words.explanations(report, "not-replicated", "unmeasured", "reported")
     if not verbose and len(notes) > FEW_NOTES:
-        notes[FEW_NOTES:] = [f"and {len(notes) - FEW_NOTES} more, which -v shows"]
+        notes[FEW_NOTES:] = [f"Other notes: {len(notes) - FEW_NOTES}, which -v shows."]
     ending = [*_comparison_lines(comparison), *_packed(notes + _counts(report, verbose))]
     ending += [*words.failures(report), words.outcome(report)]
     paper = _wrapped(words.whose_claims(report)) if report.paper or verbose else []
