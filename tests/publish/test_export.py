@@ -55,23 +55,8 @@ def made(tmp_path_factory):
     work = tmp_path_factory.mktemp("author")
     shutil.copy(RELEASED / "recipe-0.3.0.toml", work / "recipe.toml")
     shutil.copy(RELEASED / "bundle-0.3.0" / "tokenizer.json", work)
-    words = np.array(
-        [
-            "the",
-            "a",
-            "cat",
-            "dog",
-            "bird",
-            "sees",
-            "hears",
-            "follows",
-            "near",
-            "river",
-            "hill",
-            "at",
-            "dawn",
-        ]
-    )
+    sentence = "the a cat dog bird sees hears follows near river hill at dawn"
+    words = np.array(sentence.split())
     walks = np.random.default_rng(0).choice([1, 1, 1, 1, 4], (60, 60)).cumsum(1) % len(words)
     lines = (json.dumps({"text": " ".join(words[walk])}) for walk in walks)
     (work / "corpus.jsonl").write_text("\n".join(lines))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import PreTrainedTokenizerFast
 
 from cl33.api import Subject, Unsupported, persona
 from cl33.bundle.chat import CHAT_TOKENS, Chat, Conversation
@@ -11,9 +12,10 @@ from cl33.bundle.slice_making import document_ids
 from cl33.bundle.tokenizer import encode
 from cl33.bundle.tree import File
 from cl33.measure.pinning import read_pinned
+from cl33.publish.export import _model_files
 from cl33.record import Record
-from cl33.runtime.vocabulary import tokenizer_for
-from cl33.train.conversations import UNSEEN_NAMES, made_conversations
+from cl33.runtime.vocabulary import chat_for, tokenizer_for
+from cl33.train.conversations import NAME_OCCURRENCES, UNSEEN_NAMES, made_conversations
 from cl33.train.lm import on_answers
 from tests import families
 from tests.support import cl33, tiny_model
@@ -91,7 +93,7 @@ def test_the_loss_is_on_the_answers_alone():
 
 
 def test_no_made_conversation_has_a_name_that_the_studies_ask_for(tokenizer):
-    (text,) = document_ids([ENTRIES])
+    (text,) = document_ids([ENTRIES * NAME_OCCURRENCES])
     made = repr(made_conversations(200, 0.5, text, text, tokenizer, 0))
     assert "Alice" in UNSEEN_NAMES and "Alice" not in made
     assert "I am Boris." in made and "It means a loud animal." in made
@@ -120,6 +122,17 @@ def test_generate_answers_a_turn_and_a_persona_reaches_the_answer(home):
     cl33("generate", "--chat", "Who?", "--ckpt", early).assert_one_line("no chat template")
 
 
+def test_an_export_and_the_harness_spell_a_turn_as_training_did(home, tmp_path):
+    subject, turn = opened(home / "b" / "lm.pt"), [{"role": "user", "content": "Who?"}]
+    for name, text in _model_files(subject).items():
+        (tmp_path / name).write_text(text, "utf-8")
+    exported = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    prompt = chat_for(subject.passes).prompt(Conversation.of("Who?"))
+    assert exported.apply_chat_template(turn, add_generation_prompt=True)["input_ids"] == prompt
+    harness = pytest.importorskip("cl33.harness").HarnessModel(subject)
+    assert harness.tok_encode(harness.apply_chat_template(turn)) == prompt
+
+
 def test_a_model_that_has_not_learnt_names_fails_the_study_and_others_skip_it(home, tiny):
     assert persona.naming_rate(opened(home / "b" / "lm.pt"), "pinned") == 0
     with pytest.raises(Unsupported, match="no chat template"):
@@ -130,17 +143,8 @@ def test_a_checkpoint_goes_on_with_conversations_and_added_tokens(home, tmp_path
     start, chats = home / "b" / "steps" / "step-000002.pt", write_chats(tmp_path / "c.jsonl")
     done = go_on(start, chats, tmp_path / "b", home, "--add-token", "Say")
     assert done.code == 0 and "chat: " in done.out, done.err
-    assert (
-        go_on(
-            tmp_path / "b" / "lm.pt",
-            home / "words",
-            tmp_path / "c",
-            home,
-            "--add-token",
-            "furry animal",
-        ).code
-        == 0
-    )
+    more = ("--add-token", "furry animal")
+    assert go_on(tmp_path / "b" / "lm.pt", home / "words", tmp_path / "c", home, *more).code == 0
     before, after = opened(start), opened(tmp_path / "c" / "lm.pt")
     assert encode(["furry animal"], after.tokenizer) == [[50262]]
     assert (after.tokenizer.token_to_id("<|persona|>"), after.model.vocab_size) == (50261, 50263)
