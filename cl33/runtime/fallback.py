@@ -24,10 +24,8 @@ class ScriptModel:
 
     def __init__(self, script: JudgedScript, context: int, problem: AuditError) -> None:
         self.script, self.context, self.problem = script, context, problem
-        self._smallest: tuple[int, ...] = (
-            1,
-            SAMPLE_LENGTHS[-1] + 1,
-        )  # Of the slices that it takes.
+        # This is the smallest shape of slice that the script is known to take.
+        self._smallest: tuple[int, ...] = (1, SAMPLE_LENGTHS[-1] + 1)
 
     @cached_property
     def _sample(self) -> Run:

@@ -64,8 +64,6 @@ def obstacle(script: JudgedScript) -> str:
         run = script.truth(script.stored)
     except AuditError as error:
         return str(error)
-    return (
-        ""
-        if len(run.whole_rows) or isinstance(problem_of(run), ScriptFault)
-        else str(problem_of(run))
-    )
+    if len(run.whole_rows) or isinstance(problem := problem_of(run), ScriptFault):
+        return ""
+    return str(problem)
