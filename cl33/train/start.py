@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ def open_start(path: Path, recipe: Recipe) -> tuple[Subject, Recipe]:
     stored = start.checkpoint.config
     if not (design := designs.STORED_DESIGNS.get(str(stored.pop(ARCHITECTURE, "")))):
         raise AuditError(f"{path}: not a language model that cl33 train wrote")
-    found = dict(validate(LMConfig, stored, path)) | {"design": design}
+    found: dict[str, Any] = dict(validate(LMConfig, stored, path)) | {"design": design}
     asked = {key: value for key, value in recipe.model if key in recipe.model.model_fields_set}
     asked |= recipe.model_dump(include={"design"}, exclude_unset=True)
     # Positions are rotary, so the context is the one setting that the weights do not fix.
