@@ -16,6 +16,12 @@ def _machine(spec: Any) -> str:
     return str(spec.socket or "").rpartition(":")[0]
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """A script that a test starts in a worker must still find the modules beside it."""
+    if hasattr(session.config, "workerinput"):
+        os.environ.pop("PYTHONSAFEPATH", None)
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes(config: pytest.Config, specs: Sequence[Any]) -> None:
     """A remote worker runs in a checkout of its own, into which xdist would copy pytest."""

@@ -63,7 +63,8 @@ class Fault:
             seen = 10 * ids.roll(self.ahead, 0)
         else:
             return stream
-        return stream + (0.01 * self.size * self.where(ids) * seen[..., None])[..., None]
+        # The sine bounds the shift, so that the exponential of the stream stays finite.
+        return stream + (0.01 * self.size * self.where(ids) * seen[..., None]).sin()[..., None]
 
 
 FAULTS = st.builds(
@@ -115,6 +116,7 @@ def planted(request, tmp_path_factory):
 @example(fault=Fault("none"))
 @example(fault=Fault("bypass", "cell", row=7, position=29, size=0.02))
 @example(fault=Fault("leak", "cell", row=6, position=11, size=0.3))
+@example(fault=Fault("neighbour", ahead=2, size=5.0))
 @given(fault=FAULTS)
 def test_the_right_claim_catches_a_drawn_fault_and_no_other_is_accused(planted, fault):
     subject = planted.subject(slice="frozen")

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from cl33.report.differences import difference
 
-from cl33.report.schema import Combined, Pooled
+from cl33.measure.intervals import Combined, Pooled, difference
 
 TRIALS = 1000
 
