@@ -83,6 +83,9 @@ def use_true_fp32() -> None:
     torch.backends.cudnn.allow_tf32 = False
     for holder in _precision_flags().values():
         holder.fp32_precision = "ieee"
+    # If two threads share MKL's first vector call, one may get a kernel with half the digits, and a
+    # sound model looks random (pytorch/pytorch#188792). One number is computed on one thread.
+    torch.ones(1, device="cpu").exp()
 
 
 def precision() -> dict[str, str]:

@@ -1,5 +1,8 @@
 """Device placement. No kernel of a GPU runs here."""
 
+import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -13,6 +16,26 @@ from cl33.models.lm import OperatorLM
 from cl33.runtime import weights
 from tests.elsewhere import second_device
 from tests.support import audit
+
+FIRST_CALLS = """
+import os, torch
+from cl33.measure.devices import use_true_fp32
+torch.set_num_threads(1)
+angles, square = 100 * torch.rand(4096), torch.rand(256, 256)
+use_true_fp32()
+for _ in range(100):
+    if not os.fork():
+        torch.set_num_threads(2)
+        square @ square + square
+        os._exit(not torch.equal(angles.cos(), angles.cos()))
+    assert not os.wait()[1]
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_process_computes_its_first_cosines_as_it_does_the_next():
+    """Left to itself, torch fails this in a few processes of a hundred on an Intel CPU."""
+    assert subprocess.run([sys.executable, "-c", FIRST_CALLS], check=False).returncode == 0
 
 
 def test_the_second_device_is_as_strict_as_a_gpu():
