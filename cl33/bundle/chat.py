@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, Field, model_validator
 from tokenizers import Tokenizer
 
-from cl33.bundle.tokenizer import with_tokens
+from cl33.bundle.tokenizer import load_tokenizer, with_tokens
 
 END_OF_TURN, PERSONA = "<|end|>", "<|persona|>"
 CHAT_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>", END_OF_TURN, PERSONA)
@@ -65,10 +65,11 @@ class Chat:
     tokenizer: Any
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, template: str = TEMPLATE) -> Self:
+    def of(cls, tokenizer: Tokenizer | None, template: str = TEMPLATE) -> Self:
+        """None stands for GPT-2's tokenizer."""
         from transformers import PreTrainedTokenizerFast
 
-        spliced = with_tokens(tokenizer, CHAT_TOKENS, special=True)
+        spliced = with_tokens(tokenizer or load_tokenizer(), CHAT_TOKENS, special=True)
         return cls(PreTrainedTokenizerFast(tokenizer_object=spliced, chat_template=template))
 
     @property

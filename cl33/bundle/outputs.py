@@ -12,13 +12,18 @@ from cl33.errors import AuditError
 
 
 def check_outputs(
-    outputs: Iterable[Path | None], inputs: Iterable[Path | None] = (), *, if_exists: str = ""
+    outputs: Iterable[Path | None],
+    inputs: Iterable[Path | None] = (),
+    *,
+    if_exists: str = "",
+    may_be_listed: bool = False,
 ) -> None:
     """Refuses an output that is an input, a bundle's file or another output, or is not writable.
 
     Links are followed, and None is skipped. An input that is a folder stands for every file in it
     but our own reports. A pipe or a device, such as /dev/null, is always a good output. With
-    `if_exists`, every existing file is refused, and that text tells the user what to do.
+    `if_exists`, every existing file is refused, and that text tells the user what to do. With
+    `may_be_listed`, a bundle's file is not refused as such.
     """
     read = {_identity(path) for path in inputs if path}
     written = set()
@@ -33,7 +38,8 @@ def check_outputs(
             raise AuditError(f"{path}: would be overwritten, and is an input of this run")
         if identity in written:
             raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
-        if not if_exists and identity in map(_identity, _bundle_files(path.absolute(), target)):
+        listed = () if if_exists or may_be_listed else _bundle_files(path.absolute(), target)
+        if identity in map(_identity, listed):
             raise AuditError(f"{path}: would be overwritten, and is a file of a bundle")
         parent = next(folder for folder in target.parents if folder.exists())
         is_read_only = path.exists() and not os.access(path, os.W_OK)

@@ -97,7 +97,7 @@ def _record(results: Path, recipe: Path, lock: Path, run: Callable[[], BaseModel
     if results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
     # Our own results are in the project's manifest, and these commands are how they are remade.
-    if results.resolve().parent != paths.RECIPES.resolve():
-        check_outputs([results], [recipe])
+    is_ours = results.resolve().parent == paths.RECIPES.resolve()
+    check_outputs([results], [recipe], may_be_listed=is_ours)
     with exclusive(lock):
         write_text(results, run().model_dump_json(indent=1) + "\n")

@@ -1,10 +1,9 @@
 """The settings of the language model and of the probe. Checkpoints store them as primitives."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Size = Annotated[int, Field(gt=0, strict=True)]
 Scale = Annotated[float, Field(ge=1e-6, le=1)]
@@ -49,15 +48,6 @@ class LMConfig(BaseModel):
         if self.tied and self.features != self.width:
             raise ValueError("a tied head needs features = width")
         return self
-
-    @model_serializer(mode="wrap")
-    def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """Omits the default `tape_reads`, because stored runs are named by a hash without it."""
-        return {
-            key: value
-            for key, value in dump(self).items()
-            if (key, value) != ("tape_reads", "states")
-        }
 
 
 class ProbeConfig(BaseModel):

@@ -97,7 +97,7 @@ def _model_files(subject: Subject) -> dict[str, str]:
     assert isinstance(subject.model, OperatorLM)
     tokenizer = tokenizer_for(subject.passes)
     end = separator(tokenizer)
-    config = dict(subject.model.config) | {
+    config = subject.model.config.model_dump() | {
         "model_type": "cl33_oplm",
         "architectures": ["OperatorForCausalLM"],
         "auto_map": {

@@ -15,7 +15,7 @@ from cl33.bundle.chat import Chat, Encoded
 from cl33.bundle.documents import read_conversations
 from cl33.bundle.slice_making import document_ids
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import SEPARATORS, load_tokenizer, named_tokenizer, separator
+from cl33.bundle.tokenizer import SEPARATORS, named_tokenizer, separator
 from cl33.errors import AuditError
 from cl33.train.recipe import LMRecipe, Recipe
 from cl33.train.sources import documents
@@ -60,6 +60,11 @@ def training_tokenizer(name: str) -> Tokenizer:
     if tokenizer.num_special_tokens_to_add(is_pair=False):
         tokenizer.post_processor = None
     return tokenizer
+
+
+def id_count(tokenizer: Tokenizer) -> int:
+    """Returns the rows that an embedding needs. A vocabulary may leave some ids unused."""
+    return 1 + max(tokenizer.get_vocab().values())
 
 
 def recipe_tokenizer(recipe: LMRecipe, recipe_folder: Path) -> Tokenizer | None:
@@ -110,8 +115,7 @@ class Corpus:
             if not conversations:
                 splits[name] = split_documents(name, document_ids(texts, tokenizer))
                 continue
-            chat = Chat.of(tokenizer or load_tokenizer())
-            encoded = chat.encode([conversations[text] for text in texts])
+            encoded = Chat.of(tokenizer).encode([conversations[text] for text in texts])
             splits[name] = split_documents(name, [np.array(one.ids, np.int32) for one in encoded])
             ends = np.cumsum([len(one.ids) for one in encoded])
             chats[name] = encoded[: (ends <= len(splits[name].train)).sum()]
@@ -119,12 +123,12 @@ class Corpus:
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat.of(self.tokenizer or load_tokenizer())
+        return Chat.of(self.tokenizer)
 
     @property
     def vocab_size(self) -> int:
         """The size of the recipe's own tokenizer, or 0 if it has none."""
-        return 0 if self.tokenizer is None else 1 + max(self.tokenizer.get_vocab().values())
+        return 0 if self.tokenizer is None else id_count(self.tokenizer)
 
     def fitted(self, recipe: AnyRecipe) -> AnyRecipe:
         """Gives the model this tokenizer's vocabulary, unless the recipe asks for a larger one."""

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -142,16 +143,17 @@ class Training:
             chat = {TEMPLATE_KEY: TEMPLATE} if is_chat else {}
             write_lm(path, model, recipe, corpus, step, tokens=sum(tokens[:step]), **chat)
 
-        def keep(model: Model, step: int) -> None:
-            if name := steps.get(done + step):
-                (kept / STEPS).mkdir(parents=True, exist_ok=True)
-                write(kept / name, model, done + step)
+        def keep(folder: Path, before: int, model: Model, step: int) -> None:
+            if name := steps.get(before + step):
+                (folder / STEPS).mkdir(parents=True, exist_ok=True)
+                write(folder / name, model, before + step)
 
         for stage in stages:
             # Checkpoints on the way stay beside the state, as a resumed run cannot remake them.
             kept, is_chat = stage.state.with_suffix(""), is_chat or bool(stage.batches)
+            after_step = partial(keep, kept, done)
             model, seconds = train_lm(
-                stage.recipe, corpus, device, stage.state, keep, weights, stage.batches
+                stage.recipe, corpus, device, stage.state, after_step, weights, stage.batches
             )
             weights, before, done = model.state_dict(), done, done + len(stage.tokens)
             staging.copy_out(kept, path.parent, [steps[at] for at in steps if before < at <= done])

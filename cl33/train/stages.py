@@ -10,7 +10,7 @@ from cl33.bundle.chat import Encoded
 from cl33.bundle.tokenizer import load_tokenizer
 from cl33.errors import AuditError
 from cl33.train.conversations import made_conversations
-from cl33.train.corpus import Corpus
+from cl33.train.corpus import Corpus, id_count
 from cl33.train.recipe import ChatTraining, Recipe
 from cl33.train.state import lm_state_file
 
@@ -41,7 +41,7 @@ def plan_stages(
         batches = []
         tokens = [one.rows * one.context * bool(len(corpus.text)) for one in schedule.each_step]
         if isinstance(schedule, ChatTraining):
-            size = max(size, 1 + max(corpus.chat.tokenizer.get_vocab().values()))
+            size = max(size, id_count(corpus.chat.tokenizer))
             batches = _batches(schedule, recipe, corpus, seed)
             earlier += hashlib.sha256(repr(batches).encode()).hexdigest()
             for step, batch in enumerate(batches):

@@ -12,7 +12,7 @@ LM_SECTIONS = {"seed", "model", "lm"}
 def state_file(kind: str, recipe: LMRecipe, corpus: Corpus, work: Path, variant: str = "") -> Path:
     """The name holds a hash of all that the training depends on, so a stale file is never used."""
     sections = LM_SECTIONS | {"probe"} if kind == "probe" else LM_SECTIONS
-    inputs = corpus.digest() + recipe.model_dump_json(include=sections) + variant
+    inputs = corpus.digest() + _settings(recipe, sections) + variant
     work.mkdir(parents=True, exist_ok=True)
     return work / f"{kind}-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}.pt"
 
@@ -26,8 +26,12 @@ def lm_state_file(recipe: Recipe, corpus: Corpus, work: Path, saving: str = "") 
 def origin(design: str, recipe: LMRecipe, corpus: Corpus) -> dict[str, object]:
     """Returns a checkpoint's record of its training. The hash does not depend on the seed."""
     used = {key for key in ("start", "chat") if getattr(recipe, key, None)}
-    inputs = (
-        design + corpus.digest() + recipe.model_dump_json(include=LM_SECTIONS - {"seed"} | used)
-    )
+    inputs = design + corpus.digest() + _settings(recipe, LM_SECTIONS - {"seed"} | used)
     digest = hashlib.sha256(inputs.encode()).hexdigest()
     return {"design": design, "seed": recipe.seed, "recipe_sha256": digest}
+
+
+def _settings(recipe: LMRecipe, sections: set[str]) -> str:
+    """Omits the default `tape_reads`, because stored checkpoints have a hash without it."""
+    omitted = {"model": {"tape_reads"}} if recipe.model.tape_reads == "states" else None
+    return recipe.model_dump_json(include=sections, exclude=omitted)

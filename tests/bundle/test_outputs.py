@@ -46,3 +46,9 @@ def test_new_files_earlier_reports_and_devices_are_good_outputs():
     names = ["old.md", "new/a.md", "bundle/a.md", "claims/report.md", os.devnull, os.devnull]
     check_outputs([*map(Path, names), None], INPUTS)
     assert not Path("new").exists()
+
+
+def test_a_listed_file_may_be_remade_unless_it_is_an_input():
+    check_outputs([Path("soft")], INPUTS, may_be_listed=True)
+    with pytest.raises(AuditError, match="an input"):
+        check_outputs([Path("soft")], [Path("bundle/steps/lm.pt")], may_be_listed=True)

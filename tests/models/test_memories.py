@@ -74,11 +74,6 @@ def test_the_tape_of_steps_reads_the_step_that_an_earlier_token_made():
     torch.testing.assert_close(memory(torch.zeros(2, 9, 45), rotors, states)[:, 4:], truth[:, :-3])
 
 
-def test_a_config_names_what_the_tape_reads_only_when_that_is_steps():
-    assert "tape_reads" not in BOTH.model_dump_json()
-    assert VARIANTS.model_validate(VARIANTS.model_dump()) == VARIANTS
-
-
 @each_config
 def test_with_both_on_nothing_bypasses_or_leaks_and_each_cut_acts(mine, config):
     torch.manual_seed(0)

@@ -4,10 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from cl33.report.files import read_report
+from cl33.train.corpus import Corpus, Split
 from cl33.train.recipe import read_recipe
+from cl33.train.state import origin
 from tests.report.stored import edited, released, shown, verdicts
 from tests.support import audit, cl33
 
@@ -45,9 +48,13 @@ def test_a_bundle_passes_its_ledger_and_its_baseline(tmp_path, version, name):
     assert name == "tiny" or result.rows["wedge_off"]["measured"] != 1
 
 
-def test_a_recipe_opens():
-    model = read_recipe(HERE / "recipe-0.3.0.toml").model
-    assert model.wedge_memory and model.tape_depth == 2
+def test_a_recipe_opens_and_keeps_the_hash_that_groups_its_seeds():
+    recipe, ids = read_recipe(HERE / "recipe-0.3.0.toml"), np.arange(9, dtype=np.int32)
+    assert recipe.model.wedge_memory and recipe.model.tape_depth == 2
+    corpus, model = Corpus({"a": Split(ids, ids, ids)}), recipe.model
+    other = recipe.model_copy(update={"model": model.model_copy(update={"tape_reads": "steps"})})
+    stored, changed = (origin("whole", one, corpus)["recipe_sha256"] for one in (recipe, other))
+    assert stored.startswith("1733e5e2a522852d") and changed != stored
 
 
 @pytest.mark.parametrize(

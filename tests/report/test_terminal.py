@@ -49,7 +49,7 @@ def test_failures_are_whole_however_many_and_long_and_notes_are_few(tmp_path):
         row |= {"verdict": "fail", "detail": f"{row['id']} " + "is wrong " * 40 + "to the end"}
     out = shown(edited(report, readable={"caution": "mind this"}), tmp_path).out
     assert all(row["detail"] in out for row in failed) and f"{len(failed)} tests failed" in out
-    assert "mind this" in out and "note 29" not in out and "Other notes: " in out
+    assert "mind this" in out and "note 29" not in out and ", which -v shows." in out
     assert "note 29" in shown(report, tmp_path, "-v").out
 
 

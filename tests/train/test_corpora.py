@@ -90,7 +90,7 @@ def test_each_format_gives_the_same_documents(suffix, tmp_path, capsys):
         ("a.jsonl", b'{"words": "x"}\n', "only 'words'"),
         ("a.jsonl", b'{"body": "\\ud83d"}\n', "line 1 holds half of a surrogate"),
         ("a.json", b'[\n{"body": "x"}\n{"body": "y"}]', "line 3 is not JSON"),
-        ("a.txt.gz", gzip.compress(b"words" * 9)[:-9], "ended before"),
+        ("a.txt.gz", gzip.compress(b"words" * 9, mtime=0)[:-9], "ended before"),
         ("a.csv", b"id,body\n1,No\n2,Yes, she said\n", "line 3"),
         ("a.csv", "body\ncafé\n".encode("cp1252"), "not UTF-8 text at line 2"),
         ("a.jsonl", b'{"body": "x"}\n{"body": "cut o', "line 2 is not JSON"),
