@@ -5,7 +5,7 @@ Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin
 
 import pytest
 
-from cl33.allocator import ask_for_huge_pages
+from cl33.allocator import tune_memory
 from cl33.audit import collection, console, fixtures, options, outcomes, plan, workers
 from cl33.audit.controller import Controller
 from cl33.audit.gating import Gate
@@ -35,7 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.option.help:
         return
-    ask_for_huge_pages()
+    tune_memory()
     if config.option.tbstyle == "auto":  # The long style would print a test's model and slice.
         config.option.tbstyle = "short"
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from cl33 import __version__
-from cl33.allocator import ask_for_huge_pages
+from cl33.allocator import tune_memory
 from cl33.cli import (
     auditing,
     benchmark,
@@ -74,7 +74,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    ask_for_huge_pages()
+    tune_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows, redirected output is in a code page that lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")

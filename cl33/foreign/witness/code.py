@@ -122,7 +122,10 @@ class Code:
         tops = {_module_name(name).partition(".")[0] for name in self.sources}
 
         def take_out() -> dict[str, ModuleType]:
-            names = [name for name in sys.modules if name.partition(".")[0] in tops]
+            names = list(tops & sys.modules.keys())
+            # Every pass comes here, so the thousands of modules are searched only for a package's.
+            if any(hasattr(sys.modules[name], "__path__") for name in names):
+                names = [name for name in sys.modules if name.partition(".")[0] in tops]
             return {name: sys.modules.pop(name) for name in names}
 
         others, path, threads = take_out(), sys.path, torch.get_num_threads()
