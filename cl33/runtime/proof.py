@@ -5,6 +5,7 @@ two runs, and fails the proof.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -23,6 +24,13 @@ from cl33.measure.protocol import BoundProbe, OperatorModel, model_logits
 from cl33.measure.structure import gap_figure
 from cl33.runtime.script_faults import problem_of
 from cl33.runtime.testimony import JudgedScript
+
+
+def run_ahead(script: JudgedScript | None) -> None:
+    """Makes the run that a proof needs now, so that its model is freed before ours is loaded."""
+    if script:
+        with suppress(AuditError):  # The proof meets this error again.
+            script.truth(script.stored)
 
 
 def of_model(

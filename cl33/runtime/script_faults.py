@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def problem_of(run: Run) -> AuditError | None:
     return None
 
 
+@lru_cache(maxsize=8)  # Each figure that is read off a run asks again.
 def _misprint(run: Run) -> str:
     """Returns the first figure that the output should show and does not."""
     if run.decodes:

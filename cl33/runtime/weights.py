@@ -112,6 +112,7 @@ class Weights:
             return OwnBinding(checkpoint, self.device)
         adapted = partial(adapt, self._code, adapter, checkpoint) if adapter else None
         if script:
+            proof.run_ahead(script)
             prove = partial(self._prove_model, script, script.stored)
             return bind_by_script(script, checkpoint, adapted, prove, self.findings)
         if adapted:
@@ -200,12 +201,13 @@ class Weights:
         return self.once("probe", self._load_probe)
 
     def _load_probe(self) -> BoundProbe:
-        checkpoint, model = self.probe_checkpoint, self.binding.model
+        checkpoint, script = self.probe_checkpoint, self.judge(decodes=True)
+        proof.run_ahead(script)
+        model = self.binding.model
         _require_finite(checkpoint)
         if ARCHITECTURE in checkpoint.config:
             bound = BoundProbe(own_probe(checkpoint, self.device), model.emit)
         else:
-            script = self.judge(decodes=True)
             with self._or_unbound(checkpoint.name):
                 bound = self.binding.probe(checkpoint, script)
                 self.evidence += filter(None, [bound.evidence])
