@@ -1,17 +1,19 @@
 import gc
 import shutil
-import subprocess
-import sys
-from functools import cache
+from functools import partial
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from cl33.api import AuditError, Settings, freeze
 from cl33.bundle.tokenizer import load_tokenizer
-from tests.support import CHAT, ROOT, build_tiny, fit_thresholds
+from cl33.measure import causality
+from tests.foreign.stand_ins import build
+from tests.support import CHAT, build_tiny, fit_thresholds
 
+TOKEN_BUDGET = causality.TOKEN_BUDGET
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -31,16 +33,51 @@ def quick_garbage_collection():
     gc.freeze()
 
 
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """A bundle of our own model, with lowered thresholds. Read only: `mine` is a copy to change."""
-    return build_tiny(tmp_path_factory.mktemp("shared") / "tiny")
+@pytest.fixture(scope="session", autouse=True)
+def each_split_on_one_row():
+    """Tiny slices get the causality test of a real one, which takes half the passes."""
+    causality.TOKEN_BUDGET = 0
+
+
+@pytest.fixture(scope="module")
+def each_split_on_every_row():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(causality, "TOKEN_BUDGET", TOKEN_BUDGET)
+        yield
 
 
 @pytest.fixture(scope="session")
-def sound(tmp_path_factory):
-    """A bundle of which both claims are true. Read only."""
-    return build_tiny(tmp_path_factory.mktemp("shared") / "sound", sound=True)
+def shared(tmp_path_factory, worker_id):
+    """Makes a folder once for all the workers, and returns it. Such a folder is read only."""
+    own = tmp_path_factory.getbasetemp()
+    root = (own if worker_id == "master" else own.parent) / "shared"
+    root.mkdir(exist_ok=True)
+
+    def once(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (done := root / f"{name}.done").exists():
+                make(root / name)
+                done.touch()
+        return root / name
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def tiny(shared):
+    """A bundle of our own model, with lowered thresholds. `mine` is a copy to change."""
+    return shared("tiny", build_tiny)
+
+
+@pytest.fixture(scope="session")
+def sound(shared):
+    """A bundle of which both claims are true."""
+    return shared("sound", partial(build_tiny, sound=True))
+
+
+@pytest.fixture(scope="session")
+def probe_of_another_model(shared):
+    return shared("other", partial(build_tiny, seed=1)) / "probe.pt"
 
 
 @pytest.fixture
@@ -49,26 +86,19 @@ def mine(tiny, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """Builds a stand-in release by its name, once. Read only."""
-
-    @cache
-    def build(name):
-        folder = tmp_path_factory.mktemp("releases") / name
-        script = ROOT / "tests" / "releases" / name / "build.py"
-        subprocess.run([sys.executable, "-B", script, folder], check=True, capture_output=True)
-        shutil.rmtree(folder / "__pycache__", ignore_errors=True)
-        return folder
-
-    return build
+def release(shared):
+    """Returns a stand-in release by its name."""
+    return lambda name: shared(name, partial(build, name))
 
 
 @pytest.fixture(scope="session")
-def frozen_release(release, tmp_path_factory):
-    folder = shutil.copytree(release("research"), tmp_path_factory.mktemp("frozen") / "foreign")
-    freeze(folder, Settings(trust_code=True), checkpoint=folder / CHAT)
-    fit_thresholds(folder)
-    return folder
+def frozen_release(shared, release):
+    def make(folder):
+        shutil.copytree(release("research"), folder)
+        freeze(folder, Settings(trust_code=True), checkpoint=folder / CHAT)
+        fit_thresholds(folder)
+
+    return shared("foreign", make)
 
 
 @pytest.fixture

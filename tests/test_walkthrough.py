@@ -48,9 +48,8 @@ def installed(tmp_path):
     """Runs a command with the wheel installed, and this environment's other packages."""
     pytest.importorskip("build")
     source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info", "build")
-    )
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "tests", "*.egg-info", "build")
+    shutil.copytree(ROOT, source, ignore=ignored)
     python = [sys.executable, "-m"]
     subprocess.run(
         [*python, "build", "--wheel", "-o", tmp_path, source], check=True, capture_output=True

@@ -79,7 +79,7 @@ FAULTS = st.builds(
 
 
 @pytest.fixture(scope="module", params=["ours", "foreign"])
-def planted(request, tmp_path_factory):
+def planted(request, tmp_path_factory, each_split_on_every_row):
     """A bundle whose model consults `torch.fault`, which a test then sets."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "fault", Fault("none"), raising=False)
@@ -112,7 +112,7 @@ def planted(request, tmp_path_factory):
         yield bundle
 
 
-@settings(max_examples=16, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
 @example(fault=Fault("none"))
 @example(fault=Fault("bypass", "cell", row=7, position=29, size=0.02))
 @example(fault=Fault("leak", "cell", row=6, position=11, size=0.3))

@@ -1,6 +1,7 @@
 """Each fault goes into a bundle with a valid manifest, and must fail exactly the rows named.
 
-Where it makes sense the bundle's own figures are frozen again, so that they cannot catch it.
+Where it makes sense the bundle's own figures are frozen again or left aside, so that they cannot
+catch it.
 """
 
 import shutil
@@ -20,7 +21,6 @@ from tests.support import (
     SOURCES,
     arrays_of,
     audit,
-    build_tiny,
     checkpoint_of,
     ledger_of,
     markov_rows,
@@ -41,6 +41,13 @@ def rehashed(folder, *options):
     result = audit(folder, "--trust-code", "--device=cpu", "-v", *options)
     assert (result.code != 0) == bool(result.having("fail", "error"))
     return result
+
+
+def caught(folder):
+    """Returns the rows that err or fail, but for frozen figures, which any change would move."""
+    result = rehashed(folder)
+    frozen = {key for key, row in result.rows.items() if row["basis"] == "frozen"}
+    return result.having("error") | result.having("fail") - frozen
 
 
 def test_the_sound_twins_are_not_accused(mine, foreign):
@@ -158,7 +165,7 @@ FOREIGN_PATHS = {
 def test_a_token_path_in_foreign_code_binds_and_fails_the_swap_test(foreign, path):
     for old, new in FOREIGN_PATHS[path]:
         rewrite(foreign / "model_v2.py", old, new)
-    assert refrozen(foreign).having("fail", "error") == {"swap"}
+    assert caught(foreign) == {"swap"}
 
 
 @pytest.mark.parametrize("shift", [1, 5])
@@ -175,7 +182,7 @@ def test_a_leak_from_later_tokens_in_our_emitter(mine, monkeypatch, shift):
 
 def test_a_leak_from_later_tokens_in_a_foreign_attention(foreign):
     rewrite(foreign / "model_v2.py", ".triu(1)", ".triu(2)")
-    assert refrozen(foreign).having("fail", "error") == {"causal"}
+    assert caught(foreign) == {"causal"}
 
 
 def test_a_probe_that_is_handed_the_tokens(mine):
@@ -195,8 +202,8 @@ def test_a_foreign_script_that_mixes_the_tokens_into_the_probes_input(foreign):
     assert result.rows["record_only"]["verdict"] == "fail"
 
 
-def test_a_probe_from_another_checkpoint(mine, tmp_path):
-    shutil.copy(build_tiny(tmp_path / "other", seed=1) / "probe.pt", mine)
+def test_a_probe_from_another_checkpoint(mine, probe_of_another_model):
+    shutil.copy(probe_of_another_model, mine)
     assert refrozen(mine).having("fail", "error") == {"readable", *CARDS}
 
 
@@ -210,7 +217,7 @@ def without_scripts(folder):
 def test_a_foreign_ops_off_switch_that_does_nothing(foreign):
     without_scripts(foreign)
     rewrite(foreign / "model_v2.py", "torch.zeros_like(Bs)", "Bs")
-    assert refrozen(foreign).having("fail", "error") == {"own_switch"}
+    assert caught(foreign) == {"own_switch"}
 
 
 def test_a_foreign_ops_off_switch_that_does_more(foreign):
@@ -220,7 +227,7 @@ def test_a_foreign_ops_off_switch_that_does_more(foreign):
         "        loss = None",
         "        logits = logits + 9 * ops_off * logits\n        loss = None",
     )
-    assert refrozen(foreign).having("fail", "error") == {"own_switch"}
+    assert caught(foreign) == {"own_switch"}
 
 
 def test_our_model_dropping_the_edit(mine, monkeypatch):
@@ -341,4 +348,4 @@ def test_a_perplexity_just_inside_and_just_outside_its_slack(mine, off_by, faile
 def test_a_card_that_overstates_one_source(foreign):
     with checkpoint_of(foreign / PROBE) as saved:
         saved["card"]["per_source_top1"]["dclm"] += 0.002
-    assert refrozen(foreign).having("fail", "error") == {"card-dclm"}
+    assert caught(foreign) == {"card-dclm"}

@@ -1,6 +1,5 @@
 import shutil
 import sys
-from functools import cache
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ import torch
 from cl33.api import AuditError, Unsupported
 from cl33.record import shuffled_order
 from cl33.studies.experiments import reversal
-from tests.foreign.stand_ins import build, edited, scripts_figures, subjects
+from tests.foreign.stand_ins import edited, scripts_figures, subjects
 from tests.support import PROBE, audit, checkpoint_of, rehash, rewrite
 
 STYLES = ["research", "terse", "blind_a", "blind_b"]
@@ -27,16 +26,10 @@ def sound(release):
     return figures(release("research"))
 
 
-@pytest.fixture(scope="module")
-def built(release, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stand-ins")
-    return cache(lambda name: release(name) if name == "research" else build(name, folder / name))
-
-
 @pytest.mark.parametrize("style", [*STYLES, *FULL_SIZE])
-def test_a_stand_in_binds_with_no_adapter_and_matches_its_own_scripts(built, style):
-    before = sorted(built(style).rglob("*"))
-    frozen, heldout = subjects(built(style))
+def test_a_stand_in_binds_with_no_adapter_and_matches_its_own_scripts(release, style):
+    before = sorted(release(style).rglob("*"))
+    frozen, heldout = subjects(release(style))
     theirs = scripts_figures(frozen) | scripts_figures(heldout)
     assert frozen.score().perplexity == pytest.approx(theirs["native_ppl"], rel=1e-4)
     assert frozen.score("ops_off").perplexity == pytest.approx(theirs["ops_off_ppl"], rel=1e-4)
@@ -47,22 +40,22 @@ def test_a_stand_in_binds_with_no_adapter_and_matches_its_own_scripts(built, sty
     assert frozen.bypass() == 0 and not frozen.passes.notes
     assert all(frozen.ratio(cut) != 1 for cut in ("scan_pinned", "scan_shuffled", "eta_off"))
     assert reversal(frozen).drift("1") < 1e-3
-    assert sorted(built(style).rglob("*")) == before and "model_v2" not in sys.modules
+    assert sorted(release(style).rglob("*")) == before and "model_v2" not in sys.modules
 
 
-def test_a_model_that_is_only_functions_of_a_dict_of_tensors_binds(built):
-    frozen, heldout = subjects(built("functional"))
+def test_a_model_that_is_only_functions_of_a_dict_of_tensors_binds(release):
+    frozen, heldout = subjects(release("functional"))
     assert frozen.ratio("ops_off") == pytest.approx(scripts_figures(frozen)["ratio"], rel=1e-4)
     assert frozen.bypass() == heldout.probe_side_channel() == 0
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_without_its_bottleneck_script_the_class_is_found_by_search(built, style, tmp_path):
-    folder = shutil.copytree(built(style), tmp_path / style)
+def test_without_its_bottleneck_script_the_class_is_found_by_search(release, style, tmp_path):
+    folder = shutil.copytree(release(style), tmp_path / style)
     for script in SCRIPTS:
         (folder / script).unlink()
     rehash(folder)
-    found, truth = subjects(folder)[0], subjects(built(style))[0]
+    found, truth = subjects(folder)[0], subjects(release(style))[0]
     assert found.ratio("ops_off") == truth.ratio("ops_off")
     assert "loads it strictly" in found.weights.evidence[0]
     assert "no script confirms" in found.weights.evidence[1]

@@ -15,7 +15,6 @@ from cl33.bundle.slices import Slice
 from cl33.errors import ScriptFault
 from cl33.foreign.search import binder
 from cl33.foreign.witness.code import Code
-from cl33.measure import causality
 from cl33.runtime import testimony
 from tests.foreign.stand_ins import edited, subjects
 from tests.foreign.test_scripts import HEAD, MODEL, READOUT, SCRIPT
@@ -54,7 +53,6 @@ def printed(foreign, capsys):
 @pytest.fixture
 def no_search(monkeypatch):
     monkeypatch.setattr(binder, "Search", lambda *_: 1 / 0)
-    monkeypatch.setattr(causality, "TOKEN_BUDGET", 0)  # Each pass is a run of the script.
 
 
 def test_with_no_search_the_figures_are_judged_and_the_other_checks_are_errors(foreign, no_search):

@@ -13,6 +13,8 @@ from cl33.measure.logits import Logits
 from cl33.measure.protocol import BoundProbe, model_logits, recorded_pass
 from cl33.record import Record
 
+pytestmark = pytest.mark.usefixtures("each_split_on_every_row")
+
 CPU, VOCABULARY = torch.device("cpu"), 11
 RANDOM = torch.Generator().manual_seed(0)
 TABLE, HEAD = torch.randn(2, VOCABULARY, 15, generator=RANDOM)

@@ -10,7 +10,7 @@ from cl33 import paths
 from cl33.api import open_bundle
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
 from cl33.models.lm import OperatorLM
-from tests.support import audit, build_tiny, checkpoint_of, rehash, rewrite
+from tests.support import audit, checkpoint_of, rehash, rewrite
 
 ONLY = ("--trust-code", "--device=cpu", "-k", "test_inversion or test_tape")
 
@@ -40,9 +40,9 @@ def test_bits_gained_are_those_of_whole_logits(tiny):
     assert measured == pytest.approx(float(model - probe) / np.log(2), abs=1e-4)
 
 
-def test_a_probe_of_another_model_gains_nothing_and_reads_nothing(mine, tmp_path):
+def test_a_probe_of_another_model_gains_nothing_and_reads_nothing(mine, probe_of_another_model):
     sound = figures(mine)
-    shutil.copy(build_tiny(tmp_path / "other", seed=1) / "probe.pt", mine)
+    shutil.copy(probe_of_another_model, mine)
     wrong = figures(mine)
     assert wrong["bits_gained"] < sound["bits_gained"] - 3 and wrong["verbatim-passages-row"] == 0
     for key in ("verbatim-tokens", "substitution-named"):
