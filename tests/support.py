@@ -76,7 +76,7 @@ def audit(bundle, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
         quiet = ("--capture=no", "-p", "no:hypothesispytest", "-p", "no:faulthandler")
-        quiet += ("-p", "no:logging")
+        quiet += () if "--log" in str(arguments) else ("-p", "no:logging")
         quiet += ("-p", "no:unraisableexception")  # It collects garbage for most of a second.
         result = cl33("audit", f"--bundle={bundle}", f"--claims-json={path}", *quiet, *arguments)
         result.report = json.loads(path.read_text("utf-8")) if path.exists() else None

@@ -177,7 +177,7 @@ def test_a_leak_from_later_tokens_in_our_emitter(mine, monkeypatch, shift):
         return (record := emit(lm, ids))._replace(Bq=record.Bq + 1e-5 * later[..., None, None])
 
     monkeypatch.setattr(OperatorLM, "emit", peeking)
-    assert refrozen(mine).having("fail", "error") - CARDS == {"causal"}
+    assert caught(mine) - CARDS == {"causal"}
 
 
 def test_a_leak_from_later_tokens_in_a_foreign_attention(foreign):
@@ -204,7 +204,7 @@ def test_a_foreign_script_that_mixes_the_tokens_into_the_probes_input(foreign):
 
 def test_a_probe_from_another_checkpoint(mine, probe_of_another_model):
     shutil.copy(probe_of_another_model, mine)
-    assert refrozen(mine).having("fail", "error") == {"readable", *CARDS}
+    assert caught(mine) == {"readable", *CARDS}
 
 
 def without_scripts(folder):
@@ -237,7 +237,7 @@ def test_our_model_dropping_the_edit(mine, monkeypatch):
         "forward",
         lambda lm, ids, edit=None: honest(lm, ids, edit and (lambda r: edit(r) and r)),
     )
-    assert refrozen(mine).having("fail", "error") == {"floor", "swap"}
+    assert caught(mine) == {"floor", "swap"}
 
 
 def test_a_model_rigged_against_exact_zeros_is_exposed_by_the_controls(foreign):
@@ -288,7 +288,7 @@ def test_held_out_rows_that_repeat(mine):
     with arrays_of(mine / "heldout.npz") as arrays:
         arrays["ids"] = np.concatenate([arrays["ids"]] * 2)
         arrays["src_id"] = np.concatenate([arrays["src_id"]] * 2)
-    assert refrozen(mine).having("fail", "error") == {"heldout-distinct"}
+    assert caught(mine) == {"heldout-distinct"}
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
