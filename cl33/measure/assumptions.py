@@ -39,9 +39,9 @@ def require_assumptions(run: Pass, text: Tensor, other: Tensor, what: str) -> No
 
 
 def _batch_effect(run: Pass, first: Logits, text: Tensor, other: Tensor) -> str:
+    """Describes how a row's logits depend on the rest of its batch, or returns an empty string."""
     # Rows are kept or replaced by one bit of their index. Any two rows differ in some bit, so each
     # row is once kept while each other row is replaced.
-    """Describes how a row's logits depend on the rest of its batch, or returns an empty string."""
     index = torch.arange(len(text), device=text.device)
     for bit in range((len(text) - 1).bit_length()):
         for value in (0, 1):

@@ -99,8 +99,8 @@ def _scan_tiles(
 
 
 def _merge_likeliest(top_logits: Tensor, top_tokens: Tensor, logits: Tensor, start: int) -> None:
-    # Most tiles change the top-k of few positions, and a maximum is cheaper than a sort.
     """Updates the running top-k in place with one tile, whose first token is `start`."""
+    # Most tiles change the top-k of few positions, and a maximum is cheaper than a sort.
     rows, top = (logits.amax(1) > top_logits[:, -1]).nonzero()[:, 0], top_logits.shape[1]
     if len(rows):
         found = logits[rows].topk(min(top, logits.shape[1]))
