@@ -15,7 +15,7 @@ from tests.report.stored import edited, released, shown, verdicts
 from tests.support import audit, cl33
 
 HERE = Path(__file__).parent
-REPORTS = ["report-0.1.0.json", "report-0.2.0.json", "report-0.3.0.json"]
+REPORTS = [f"report-0.{minor}.0.json" for minor in (1, 2, 3, 4)]
 
 
 def holds(new, old):
@@ -36,16 +36,19 @@ def test_a_report_keeps_every_field_and_is_upgraded_once(name, tmp_path):
     assert (again.report, again.out) == (first.report, first.out)
 
 
-@pytest.mark.parametrize(("version", "name"), [("0.2.0", "tiny"), ("0.3.0", "memories")])
-def test_a_bundle_passes_its_ledger_and_its_baseline(tmp_path, version, name):
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("version", "name"), [("0.2.0", "tiny"), ("0.3.0", "memories"), ("0.4.0", "chat")]
+)
+def test_a_bundle_passes_its_ledger_and_its_baseline(tmp_path, version, name, workers):
     folder = shutil.copytree(HERE / f"bundle-{version}", tmp_path / name)
     baseline = HERE / f"report-{version}.json"
-    result = audit(folder, "--device=cpu", f"--baseline={baseline}")
+    result = audit(folder, "--device=cpu", f"--baseline={baseline}", "-n", workers)
     assert result.code == 0 and not result.having("fail", "error"), result.out
     assert {"native", "swap", "causal", "total-top1"} <= result.having("pass")
     stored = shown(json.loads(baseline.read_bytes()), tmp_path)
     assert stored.rows.keys() <= result.rows.keys() and verdicts(stored) == verdicts(result)
-    assert name == "tiny" or result.rows["wedge_off"]["measured"] != 1
+    assert name != "memories" or result.rows["wedge_off"]["measured"] != 1
 
 
 def test_a_recipe_opens_and_keeps_the_hash_that_groups_its_seeds():
