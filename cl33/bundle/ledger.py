@@ -102,7 +102,7 @@ class Entry(Section):
         if self.printed is not None:
             value, low, high = read_printed(self.printed, self.digits)
             slack = abs(value) * (self.slack or 0)
-            text = self.printed + (f" ±{self.slack:.0%}" if self.slack else "")
+            text = self.printed + (f" ±{100 * self.slack:g}%" if self.slack else "")
             return Range(min(low, value - slack), max(high, value + slack), text, is_printed=True)
         if self.at_least is not None:
             return Range.compared(">=", self.at_least)

@@ -70,9 +70,15 @@ def format_manifest(hashes: dict[str, str]) -> str:
 
 
 def write_manifest(folder: Path, hashes: dict[str, str]) -> None:
-    """Replaces a symbolic link, because in a Hub snapshot it points into the shared cache."""
+    """Replaces a symbolic link, because in a Hub snapshot it points into the shared cache.
+
+    A folder with nothing to list gets no manifest, since an empty one looks like a damaged one.
+    """
     require_listable(folder, hashes)
-    write_text(folder / MANIFEST, format_manifest(hashes), follow_link=False)
+    if hashes:
+        write_text(folder / MANIFEST, format_manifest(hashes), follow_link=False)
+    else:
+        (folder / MANIFEST).unlink(missing_ok=True)
 
 
 def require_listable(folder: Path, names: Iterable[str]) -> None:

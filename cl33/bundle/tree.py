@@ -10,7 +10,14 @@ from typing import Literal, NamedTuple
 
 from cl33.bundle.damage import LFS_CAUSE, incompleteness
 from cl33.bundle.folders import beside
-from cl33.bundle.manifest import MANIFEST, files_to_list, read_manifest, require_listable, sha256
+from cl33.bundle.manifest import (
+    LEDGER,
+    MANIFEST,
+    files_to_list,
+    read_manifest,
+    require_listable,
+    sha256,
+)
 from cl33.errors import AuditError, ManifestMismatch, escaped
 
 Kind = Literal["changed", "incomplete", "misplaced", "missing", "unlisted"]
@@ -48,9 +55,11 @@ class Tree:
     def of_folder(cls, folder: Path) -> "Tree":
         if not folder.is_dir():
             raise AuditError(f"{folder}: no such folder")
-        if not (folder / MANIFEST).is_file():
+        if (folder / MANIFEST).is_file():
+            return cls(read_manifest(folder / MANIFEST), folder.joinpath, folder)
+        if files_to_list(folder) or not (folder / LEDGER).is_file():
             raise AuditError(f"{folder / MANIFEST}: missing; cl33 freeze writes one")
-        return cls(read_manifest(folder / MANIFEST), folder.joinpath, folder)
+        return cls({}, folder.joinpath, folder)  # Its ledger takes everything from the Hub.
 
     @classmethod
     def as_it_stands(cls, folder: Path, names: list[str] | None = None) -> "Tree":

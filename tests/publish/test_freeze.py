@@ -9,7 +9,7 @@ import torch
 from cl33.bundle.ledger import read_ledger
 from cl33.errors import AuditError
 from cl33.models.lm import OperatorLM
-from tests.support import CHAT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
+from tests.support import CHAT, ROOT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
 
 
 def contents(folder):
@@ -131,3 +131,12 @@ def test_a_revision_of_the_release_is_restated_from_the_published_ledger(release
     result = audit(folder, "--trust-code", "--device=cpu", "-m", "core")
     assert result.having("fail", "error") <= {"chat-frozen", "readable"}  # These are thresholds.
     assert "stated " in result.out and not re.search(r"paper \d", result.out)
+
+
+def test_a_ledger_that_takes_everything_from_the_hub_needs_no_manifest(tmp_path):
+    folder = shutil.copytree(ROOT / "examples/gpt2", tmp_path / "gpt2")
+    (folder / "SHA256SUMS").touch()  # An earlier release wrote this.
+    assert cl33("freeze", folder).code == 0 and list(contents(folder)) == ["ledger.toml"]
+    assert "29.94 ±0.1%" in cl33("claims", "--bundle", folder).out
+    (folder / "stray.npy").write_bytes(b"1")
+    cl33("claims", "--bundle", folder).assert_one_line("SHA256SUMS", "missing")
