@@ -13,15 +13,28 @@ END_OF_TURN, PERSONA = "<|end|>", "<|persona|>"
 CHAT_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>", END_OF_TURN, PERSONA)
 # A checkpoint that was tuned on conversations stores its template under this key.
 TEMPLATE_KEY = "chat_template"
-# Each text starts with a space, so that its first word has the tokens that it has in a sentence.
-TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>"
-    "{% if message.role == 'assistant' %}"
-    "{% generation %} {{ message.content }}<|end|>{% endgeneration %}"
-    "{% else %} {{ message.content }}<|end|>{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
+# No space stands before an answer, because lm-eval adds none to a choice under a chat template.
+TEMPLATE = """\
+{%- for message in messages -%}
+  {%- if message.role not in ('system', 'user', 'assistant') -%}
+    {{- raise_exception('unknown role: ' ~ message.role) -}}
+  {%- endif -%}
+  {%- if message.content is string -%}
+    {%- set text = message.content -%}
+  {%- elif message.content | rejectattr('type', 'equalto', 'text') | list -%}
+    {{- raise_exception('a message may hold only text') -}}
+  {%- else -%}
+    {%- set text = message.content | map(attribute='text') | join -%}
+  {%- endif -%}
+  <|{{ message.role }}|>
+  {%- if message.role == 'assistant' -%}
+    {%- generation -%}{{ text }}<|end|>{%- endgeneration -%}
+  {%- else -%}
+    {{ text }}<|end|>
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}<|assistant|>{%- endif -%}
+"""
 
 
 class Message(BaseModel):

@@ -21,6 +21,7 @@ UNSEEN_NAMES = re.findall(
 )
 # A rarer token has hardly been trained, so its embedding is too like those of other rare ones.
 NAME_OCCURRENCES = 5
+NAME_ENDINGS = (0, 0, 0, 1, 1, 2)  # A made name has one of these numbers of further tokens.
 PERSONAS = (
     "{name}",
     "{name}, {role}",
@@ -58,17 +59,18 @@ def made_conversations(
 ) -> list[Conversation]:
     """`personas` is the share that pins a persona and asks for its name.
 
-    `dictionary` has lines of "word: gloss". Names are tokens of `text`. Half are capitalised, and
-    half are any word, so that there are too many to memorise and the model learns to copy.
+    `dictionary` has lines of "word: gloss". Names are made of tokens of `text`, and there are too
+    many to memorise, so the model learns to copy them.
     """
     entries = ENTRY.findall(tokenizer.decode(dictionary.tolist()))
     if not entries:
         raise AuditError('chat.dictionary: that source has no short line of the form "word: gloss"')
     common = np.flatnonzero(np.bincount(text) >= NAME_OCCURRENCES)
     spellings = (spell_in_text(token, tokenizer) for token in common.tolist())
-    words = [one[1:] for one in spellings if re.fullmatch(r" [A-Za-z][a-z]{2,}", one)]
-    words = [word for word in words if word not in UNSEEN_NAMES]
+    pieces = [one for one in spellings if re.fullmatch(r" ?[A-Za-z][a-z]*", one)]
+    words = [one[1:] for one in pieces if one[0] == " " and one[1:] not in UNSEEN_NAMES]
     names = [word for word in words if word.istitle()]
+    endings = [one for one in pieces if one[0].islower() and len(one) <= 4] or [""]
     if personas and len(names) < 2:
         raise AuditError("chat.personas: the sources have too few capitalised words to be names")
     draw = random.Random(seed)
@@ -77,8 +79,14 @@ def made_conversations(
         word, gloss = draw.choice(entries)
         return [draw.choice(WORD_QUESTIONS).format(word=word), f"It means {gloss}."]
 
+    def made_name() -> str:
+        """Starts with a capitalised word or with any word, and may go on, as "Pri" + "ya" does."""
+        more = draw.choices(endings, k=draw.choice(NAME_ENDINGS))
+        name = draw.choice(draw.choice([names, names, words])) + "".join(more)
+        return made_name() if name in UNSEEN_NAMES else name
+
     def with_persona() -> Conversation:
-        name, other = draw.sample(draw.choice([names, words]), 2)
+        name, other = made_name(), made_name()
         persona = draw.choice(PERSONAS).format(name=name, role=draw.choice(entries)[1])
         question = draw.choice(NAME_QUESTIONS)
         if draw.random() < 0.3:

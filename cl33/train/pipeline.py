@@ -135,12 +135,12 @@ class Training:
         self, recipe: Recipe, corpus: Corpus, start: Subject | None, stages: list[Stage], path: Path
     ) -> Subject:
         weights = start.weights.modules.state_dict() if start else None
-        is_chat, steps = bool(start and chat_template(start.weights)), self._step_names(recipe)
+        template, steps = start and chat_template(start.weights), self._step_names(recipe)
         tokens = [count for stage in stages for count in stage.tokens]
         done, device = 0, torch.device(self.device)
 
         def write(path: Path, model: Model, step: int) -> None:
-            chat = {TEMPLATE_KEY: TEMPLATE} if is_chat else {}
+            chat = {TEMPLATE_KEY: template} if template else {}
             write_lm(path, model, recipe, corpus, step, tokens=sum(tokens[:step]), **chat)
 
         def keep(folder: Path, before: int, model: Model, step: int) -> None:
@@ -150,7 +150,7 @@ class Training:
 
         for stage in stages:
             # Checkpoints on the way stay beside the state, as a resumed run cannot remake them.
-            kept, is_chat = stage.state.with_suffix(""), is_chat or bool(stage.batches)
+            kept, template = stage.state.with_suffix(""), TEMPLATE if stage.batches else template
             after_step = partial(keep, kept, done)
             model, seconds = train_lm(
                 stage.recipe, corpus, device, stage.state, after_step, weights, stage.batches

@@ -86,7 +86,7 @@ def test_the_loss_is_on_the_answers_alone():
     batch = chat.encode([Conversation.of("a", "b", "c", "d"), Conversation.of("e", "f")])
     seen = [one._replace(ids=[token % 67 for token in one.ids]) for one in batch]
     features, targets = on_answers(model, seen)
-    answers = chat.tokenizer.encode(" b<|end|> d<|end|> f<|end|>", add_special_tokens=False)
+    answers = chat.tokenizer.encode("b<|end|>d<|end|>f<|end|>", add_special_tokens=False)
     assert targets.tolist() == [token % 67 for token in answers]
     prompt = torch.tensor([chat.prompt(Conversation.of("a"))]) % 67
     torch.testing.assert_close(features[0], model.read(model.emit(prompt))[0, -1])
@@ -97,6 +97,7 @@ def test_no_made_conversation_has_a_name_that_the_studies_ask_for(tokenizer):
     made = repr(made_conversations(200, 0.5, text, text, tokenizer, 0))
     assert "Alice" in UNSEEN_NAMES and "Alice" not in made
     assert "I am Boris." in made and "It means a loud animal." in made
+    assert "I am Boriscat." in made  # A name may have several tokens.
 
 
 def test_five_tokens_are_spliced_in_when_chat_tuning_starts(home):
