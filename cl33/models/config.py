@@ -40,6 +40,9 @@ class LMConfig(BaseModel):
     tower_width: Size = 512
     features: Size = 128
     tied: bool = True
+    # Removes the constant term: the features of an empty record are subtracted, and the head has no
+    # bias. With no operators the model then gives every token the same probability.
+    centred: bool = False
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:

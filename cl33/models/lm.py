@@ -113,6 +113,7 @@ class Readout(nn.Module):
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
         self.scales, self.attention = plane_scales(config), config.attention
+        self.centred = config.centred
         self.start = nn.Parameter(F.normalize(torch.randn(config.blocks, DIM), dim=-1))
         self.sharpness = nn.Parameter(torch.ones(config.blocks, 1))
         block_features = GRADE_FEATURES
@@ -133,6 +134,16 @@ class Readout(nn.Module):
         self.norm = nn.RMSNorm(config.features, eps=1e-6)
 
     def forward(self, record: Record, cut: str | None = None) -> Tensor:
+        return self._centre(self._uncentred(record, cut))
+
+    def _centre(self, features: Tensor) -> Tensor:
+        """Subtracts an empty record's features, which are the same at every position."""
+        if not self.centred:
+            return features
+        empty = features.new_zeros(1, 1, len(self.start), COEFFICIENTS)
+        return features - self._uncentred(Record(empty, empty, empty))
+
+    def _uncentred(self, record: Record, cut: str | None = None) -> Tensor:
         memories = {"wedge_off": self.wedge, "tape_off": self.tape}
         if cut in memories and memories[cut] is None:
             raise Unsupported(f"this model has no {str(cut).removesuffix('_off')} memory")
@@ -176,7 +187,7 @@ class Readout(nn.Module):
         memory.state, memory.keys, memory.values = states[:, -1], keys, values
         last = Record(*(stream[:, -1:] for stream in record))
         attended = _causal_attention(queries[:, -1:], keys, values)
-        return self.features(last, states[:, -1:], attended)[:, 0]
+        return self._centre(self.features(last, states[:, -1:], attended))[:, 0]
 
     def states(self, Bs: Tensor, start: Tensor) -> Tensor:
         return scan(algebra.exp(Bs), start)
@@ -230,7 +241,7 @@ class OperatorLM(nn.Module):
         self.vocab_size, self.context = config.vocab_size, config.context
         self.emitter = Emitter(config)
         self.readout = Readout(config)
-        self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.head_bias = None if config.centred else nn.Parameter(torch.zeros(config.vocab_size))
         if not config.tied:
             self.untied = nn.Parameter(0.02 * torch.randn(config.vocab_size, config.features))
         self._shared: tuple[Tensor, Record] | None = None

@@ -20,9 +20,10 @@ class SampledSoftmax:
         self.chance = chance.float()
 
     def __call__(
-        self, features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, seed: int
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, seed: int
     ) -> Tensor:
         """Returns the mean loss in nats, for features (n, width) and targets (n,)."""
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
         draw = torch.rand(len(self.chance), generator=torch.Generator().manual_seed(seed))
         sampled = (draw < self.chance).nonzero()[:, 0]
         log_chance = self.chance[sampled, None].log().to(bias)

@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from cl33.models.config import LMConfig
 from cl33.train.corpus import Corpus
 from cl33.train.recipe import LMRecipe, Recipe
 
@@ -32,6 +33,10 @@ def origin(design: str, recipe: LMRecipe, corpus: Corpus) -> dict[str, object]:
 
 
 def _settings(recipe: LMRecipe, sections: set[str]) -> str:
-    """Omits the default `tape_reads`, because stored checkpoints have a hash without it."""
-    omitted = {"model": {"tape_reads"}} if recipe.model.tape_reads == "states" else None
-    return recipe.model_dump_json(include=sections, exclude=omitted)
+    """Omits the later settings at their defaults, as stored checkpoints' hashes lack them."""
+    defaults = {
+        key
+        for key in ("tape_reads", "centred")
+        if getattr(recipe.model, key) == getattr(LMConfig(), key)
+    }
+    return recipe.model_dump_json(include=sections, exclude={"model": defaults})

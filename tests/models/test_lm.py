@@ -59,3 +59,15 @@ def test_the_scales_bound_the_record_and_a_rotor_is_its_exact_exponential():
     torch.testing.assert_close(model.rotors(record), rotors)
     states = model.readout.states(record.Bs, model.readout.start)
     torch.testing.assert_close(states, scan(rotors, model.readout.start))
+
+
+@pytest.mark.parametrize("attention", ["states", "record"])
+def test_a_centred_model_guesses_blindly_without_bs_and_has_no_jump_at_zero(attention):
+    torch.manual_seed(0)
+    model = OperatorLM(TINY.model_copy(update={"centred": True, "attention": attention}))
+    record = model.emit(torch.randint(67, (2, 9)))
+    intact, faint, zeroed = (
+        model.head(model.read(record._replace(Bs=scale * record.Bs))).abs().max()
+        for scale in (1, 1e-3, 0)
+    )
+    assert zeroed < 1e-4 * intact < faint < 1e-2 * intact
