@@ -2,13 +2,13 @@
 
 import ast
 import inspect
-import re
 import runpy
 import textwrap
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from cl33 import paths
@@ -36,7 +36,7 @@ Test = TypeVar("Test", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Claim:
-    """`claim` explains most fields. The last three are read off the test."""
+    """`claim` explains most fields. The last two are read off the test."""
 
     name: str
     part: str = ""
@@ -48,9 +48,13 @@ class Claim:
     cuts: tuple[str, ...] = ()
     optional: bool = False
     decimals: int | None = None
+    unit: str = "number"
     statement: str = ""
     threshold: Range | None = None  # For listings. A run judges by the assertion itself.
-    unit: str = "number"
+
+
+# Each claim that has been declared, by its file, and then by its line and name.
+DECLARATIONS: dict[Path, dict[tuple[int, str], Claim]] = {}
 
 
 def claim(
@@ -65,6 +69,7 @@ def claim(
     cuts: Iterable[str] = (),
     optional: bool = False,
     decimals: int | None = None,
+    unit: str = "number",
 ) -> Callable[[Test], Test]:
     """Declares the claim that a test checks. The first line of its docstring is the statement.
 
@@ -79,12 +84,14 @@ def claim(
         cuts: The cuts that it scores. Naming them lets tests share a pass.
         optional: Whether raising `Unsupported` skips the test.
         decimals: How many decimals `cl33 freeze` writes, if not the usual number for the unit.
+        unit: Its figure's unit, so that `cl33 claims` can list the allowance without measuring.
     """
     if kind not in KINDS:
         raise AuditError(f"the claim {name}: its kind must be one of {', '.join(KINDS)}")
 
     def declare(test: Test) -> Test:
-        vars(test)["claim"] = Claim(
+        function = getattr(test, "__func__", test)  # A static or a class method holds one.
+        vars(function)["claim"] = declared = Claim(
             name,
             part,
             label,
@@ -95,10 +102,15 @@ def claim(
             tuple(cuts),
             optional,
             decimals,
-            statement=(inspect.getdoc(test) or "").partition("\n")[0],
-            threshold=_final_threshold(test),
-            unit="ratio" if re.search(r"_\d+x$", test.__name__) else "number",
+            unit,
+            statement=(inspect.getdoc(function) or "").partition("\n")[0],
+            threshold=_final_threshold(function),
         )
+        if code := getattr(inspect.unwrap(function), "__code__", None):
+            in_file = DECLARATIONS.setdefault(Path(code.co_filename).resolve(), {})
+            in_file[code.co_firstlineno, name] = declared
+        else:
+            raise AuditError(f"the claim {name}: @claim goes on a test function or method")
         return test
 
     return declare
@@ -122,7 +134,7 @@ def _final_threshold(test: Callable[..., Any]) -> Range | None:
 
 
 def declared_by(test: object) -> Claim | None:
-    return vars(test).get("claim") if inspect.isfunction(test) else None
+    return vars(test).get("claim") if inspect.isfunction(test) or inspect.ismethod(test) else None
 
 
 @cache

@@ -8,7 +8,7 @@ release has no script for these cuts.
 from cl33.api import CUT_NAMED_BY_ENTRY, GRID, claim
 
 
-@claim("grid.cut", GRID, "perplexity", cuts=[CUT_NAMED_BY_ENTRY], optional=True)
+@claim("grid.cut", GRID, "perplexity", cuts=[CUT_NAMED_BY_ENTRY], optional=True, unit="ratio")
 def test_cutting_the_scan_or_the_attention_costs_what_is_stated(subject, expected):
     """Cutting the scan or the attention multiplies perplexity by the stated factor."""
     assert subject.ratio(expected.of) == expected

@@ -24,8 +24,10 @@ def test_slice_has_the_stated_shape(bundle, rows, expected):
     """A slice has the stated numbers of rows, tokens and sources, and no row twice."""
     size = expected.choose(sizes.SLICE)(rows)
     if expected.of == "repeated_rows":
-        assert measured(size, caution=bundle.overlap(rows)) == 0, rows.name
-        return
+        size = measured(size, caution=bundle.overlap(rows))
+        if expected.entry.range or expected.entry.caution_above is None:
+            assert size == 0, rows.name
+            return
     assert size == expected, rows.name
 
 

@@ -44,7 +44,7 @@ def test_top5_of_all_sources_is_as_stated(decoding, expected):
     assert decoding.top5 == expected
 
 
-@claim("transcript.total_ce_bits", CLAIM_2, "cross-entropy in bits", core=True)
+@claim("transcript.total_ce_bits", CLAIM_2, "cross-entropy in bits", core=True, unit="bits")
 def test_cross_entropy_is_as_stated(decoding, expected):
     """Over all sources, the probe has the stated cross-entropy."""
     assert decoding.ce_bits == expected

@@ -1,26 +1,22 @@
 """The two sides of a test's `assert`: `measured(figure)` and the `expected` fixture.
 
-They compare as numbers do, and remember what was held against what. So the report, `cl33 freeze`
-and the gate need nothing more from a test than its assertion.
+Both compare as Python would. On the way they note the figure, for the report and the gate.
 """
 
-import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from cl33.audit.cases import Case
-from cl33.catalogue import STUDIES
-from cl33.errors import AuditError
-from cl33.measure.figure import POSSIBLE, Figure
-from cl33.ranges import Range
-from cl33.report.drift import drift_tolerance
+import numpy as np
 
-# These are added to a printed figure's rounding, because two fp32 kernels differ by more than that.
-RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
-ABSOLUTE_SLACK = {"bits": 1e-4}
+from cl33.audit.cases import Case
+from cl33.errors import AuditError
+from cl33.measure.figure import Figure
+from cl33.ranges import Range
+
 # An approximate figure is held to this where it is measured as its author measured it.
 AUTHORS_PROTOCOL_SLACK = 0.05
 # A ledger's decimal bounds are not exact in binary.
@@ -35,8 +31,9 @@ class Expected:
     def __init__(self, case: Case) -> None:
         self.case, self.entry = case, case.entry
         self.figure: Figure | None = None
-        self.claimed: Range | None = None  # The threshold in the test's body.
         self.caution = ""
+        self.was_compared = False  # Whether the test itself held its figure against the entry.
+        self.bounds: list[tuple[Range, bool]] = []  # Each comparison with a number, and its answer.
 
     @property
     def of(self) -> str:
@@ -44,6 +41,12 @@ class Expected:
         if self.entry.of is None:
             raise AuditError(f"rows.{self.case.key}: {self.entry.claim} needs an `of`")
         return self.entry.of
+
+    def choose(self, options: Mapping[str, T]) -> T:
+        """Returns the option that the entry's `of` names."""
+        if self.of not in options:
+            raise AuditError(f"rows.{self.case.key}: `of` must be one of {', '.join(options)}")
+        return options[self.of]
 
     def hold_to_the_authors_protocol(self) -> None:
         """Drops the allowances that the ledger makes for a protocol of ours."""
@@ -54,15 +57,9 @@ class Expected:
         self.entry = self.entry.model_copy(update=changes)
         self.case = replace(self.case, entry=self.entry)
 
-    def choose(self, options: Mapping[str, T]) -> T:
-        """Returns the option that the entry's `of` names."""
-        if self.of not in options:
-            raise AuditError(f"rows.{self.case.key}: `of` must be one of {', '.join(options)}")
-        return options[self.of]
-
     def __eq__(self, value: Any) -> bool:
-        if not isinstance(value, Measured):
-            self.record(value)
+        self.record(value)
+        self.was_compared = True
         return self.is_met()
 
     def __repr__(self) -> str:
@@ -71,100 +68,75 @@ class Expected:
     def check(self, measured: float, note: str = "", caution: str = "") -> None:
         """Does `assert measured == expected, note`. A `caution` is shown even on a pass."""
         __tracebackhide__ = True
-        self.record(measured, caution)
-        if not self.is_met():
+        if self.record(measured, caution) != self:
             raise AssertionError(note)
 
     def record(self, value: Any, caution: str = "") -> Figure:
-        if self.figure is not None:
-            raise AuditError(f"{self.entry.claim}: a test may check only one figure")
+        if isinstance(value, bool | np.bool_) or str(getattr(value, "dtype", "")) == "torch.bool":
+            raise AuditError(f"{value} is no figure; write `assert measured(FIGURE) >= 100`")
         if not isinstance(value, Figure):
             value = Figure(float(value), "count" if isinstance(value, Integral) else "number")
-        self.figure, self.caution = value, caution
-        return value
+        if self.figure is None:
+            self.figure = value
+        elif not np.array_equal(self.figure, value, equal_nan=True):
+            raise AuditError(f"{self.entry.claim}: a test may check only one figure")
+        self.caution = caution or self.caution
+        return self.figure
 
-    @property
-    def accepted(self) -> Range | None:
-        """The range that the test is held to. A printed figure gets room for other CPUs here."""
-        held, figure = self.case.held_to(self.claimed), self.figure
-        if not (held and held.is_printed and figure is not None):
-            return held
-        middle = abs(held.low + held.high) / 2
-        slack = ABSOLUTE_SLACK.get(figure.unit, 0.0) + RELATIVE_SLACK.get(figure.unit, 0.0) * middle
-        if self.case.claim.kind in STUDIES and self.entry.basis == "frozen":
-            slack = drift_tolerance(middle, figure.unit, self.entry.drift)
-        return held._replace(low=held.low - slack, high=held.high + slack)
-
-    def is_met(self, figure: Figure | None = None) -> bool:
-        """Whether the test's figure, or another, is finite and in the accepted range."""
-        figure, accepted = self.figure if figure is None else figure, self.accepted
-        if figure is None or not figure.is_finite:
+    def is_met(self) -> bool:
+        """Whether the figure is finite, and in the entry's range if that has one."""
+        if (figure := self.figure) is None or not figure.is_finite:
             return False
-        if accepted is None or accepted is self.claimed:
-            return accepted is None or accepted.covers(figure, figure)
+        if (accepted := self.case.accepted(figure.unit)) is None:
+            return True
         # Near-ties count either way for a printed figure. A threshold gets no such benefit.
         lenient = accepted.is_printed or self.case.claim.kind == "arithmetic"
         distance = (figure if lenient else Figure(figure)).distance(accepted.low, accepted.high)
         return distance <= _HAIR * abs(figure)
 
-    @property
-    def cannot_fail(self) -> str:
-        """Says why the assertion holds for any model, if it does."""
-        if self.figure is None or self.accepted is None:
-            return ""
-        possible = POSSIBLE.get(self.figure.unit, (-math.inf, math.inf))
-        if self.figure.unit == "count" and self.case.claim.kind == "integrity":
-            possible = (0, math.inf)  # A user's own count may be a difference, and so negative.
-        if self.accepted.covers(*possible):
-            return f"every possible value is {self.accepted.text}"
-        return self.figure.cannot_fail
-
 
 RUNNING: ContextVar[Expected] = ContextVar("the claim test that is running")
 
 
-class Measured:
-    """A figure on its way into a comparison. The number on the other side is the claim."""
+def _noting(sign: str, compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: "Measured", other: Any) -> Any:
+        answer = compare(self.value, other.value if isinstance(other, Measured) else other)
+        if bound := _bound(sign, other):
+            self.expected.bounds.append((bound, bool(answer)))
+        return answer
 
-    def __init__(self, expected: Expected, figure: Figure) -> None:
-        self._expected, self._figure = expected, figure
-
-    def __ge__(self, limit: float) -> bool:
-        return self._within(Range.compared(">=", limit))
-
-    def __gt__(self, limit: float) -> bool:
-        return self._within(Range.compared(">", limit))
-
-    def __le__(self, limit: float) -> bool:
-        return self._within(Range.compared("<=", limit))
-
-    def __lt__(self, limit: float) -> bool:
-        return self._within(Range.compared("<", limit))
-
-    def __eq__(self, other: Any) -> bool:
-        if isinstance(other, Expected):
-            return other.is_met()
-        if isinstance(other, Real):
-            return self._within(Range.compared("==", float(other)))
-        middle, margin = other.expected, other.tolerance  # It is a `pytest.approx`.
-        return self._within(Range.between(middle - margin, middle + margin))
-
-    def __repr__(self) -> str:
-        return repr(self._figure)
-
-    def _within(self, claimed: Range) -> bool:
-        if earlier := self._expected.claimed:  # As in `1 <= measured(figure) <= 2`.
-            claimed = Range.between(max(earlier.low, claimed.low), min(earlier.high, claimed.high))
-        self._expected.claimed = claimed
-        return self._expected.is_met()
+    return method
 
 
-def measured(figure: float, caution: str = "") -> Any:
+def _bound(sign: str, other: Any) -> Range | None:
+    if isinstance(other, Real):
+        return Range.compared(sign, float(other))
+    if isinstance(middle := getattr(other, "expected", None), Real):  # It is a `pytest.approx`.
+        return Range.between(middle - other.tolerance, middle + other.tolerance)
+    return None
+
+
+class Measured(float):
+    """A float that notes the numbers with which it is compared."""
+
+    value: Any
+    expected: Expected
+
+    __ge__, __gt__ = _noting(">=", operator.ge), _noting(">", operator.gt)
+    __le__, __lt__ = _noting("<=", operator.le), _noting("<", operator.lt)
+    __eq__, __hash__ = _noting("==", operator.eq), float.__hash__
+
+    def __ne__(self, other: Any) -> Any:
+        return self.value != other
+
+
+def measured(figure: float, caution: str = "") -> float:
     """Marks the figure that a test is about, as in `assert measured(ratio) >= 100`.
 
-    If the ledger's entry states a range of its own, the test is held to that range, and the claim
-    to the number in the test. A `caution` is shown even on a pass.
+    It returns the figure as a float. A `caution` is shown even on a pass.
     """
     if (expected := RUNNING.get(None)) is None:
         return figure
-    return Measured(expected, expected.record(figure, caution))
+    marked = Measured(expected.record(figure, caution))
+    marked.value, marked.expected = figure, expected
+    return marked

@@ -8,6 +8,7 @@ from cl33.bundle.manifest import MANIFEST
 from cl33.catalogue import MANIFEST_CLAIM, MEASURING, STUDIES, Claim, claim_or_default
 from cl33.errors import AuditError
 from cl33.ranges import Range
+from cl33.report.drift import drift_tolerance
 from cl33.report.schema import Row, Verdict
 from cl33.runtime.bundle import Bundle
 
@@ -15,6 +16,9 @@ _IN_IDS = str.maketrans(
     {"≥": "at_least", "≤": "at_most", "≈": "about_", "–": "_to_", "×": "x", "%": "pct"}
     | {" ": "_", ",": ""}
 )
+# These are added to a printed figure's rounding, because two fp32 kernels differ by more than that.
+RELATIVE_SLACK = {"perplexity": 1e-4, "ratio": 1e-4}
+ABSOLUTE_SLACK = {"bits": 1e-4}
 _COPIED = ("claim", "checkpoint", "slice", "of", "basis", "source", "reason")
 _COPIED_MARKS = ("on_miss", "fail_below", "caution_above")
 
@@ -42,14 +46,20 @@ class Case:
         is_stated = self.entry.range and not self.entry.is_frozen_figure
         return self.claim.kind in STUDIES and not is_stated
 
-    def held_to(self, claimed: Range | None) -> Range | None:
-        """Chooses between the ledger's range and the threshold that is `claimed` in the test."""
-        stated = self.entry.range
-        if stated is None:
-            only_cautions = self.entry.caution_above is not None and self.claim.kind == "integrity"
-            return None if only_cautions else claimed
-        if claimed is None or self.claim.excusable:
+    def accepted(self, unit: str) -> Range | None:
+        """Returns the ledger's range, in which a printed figure has room for other CPUs."""
+        if not (stated := self.entry.range) or not stated.is_printed:
             return stated
+        middle = abs(stated.low + stated.high) / 2
+        slack = ABSOLUTE_SLACK.get(unit, 0.0) + RELATIVE_SLACK.get(unit, 0.0) * middle
+        if self.claim.kind in STUDIES and self.entry.basis == "frozen":
+            slack = drift_tolerance(middle, unit, self.entry.drift)
+        return stated._replace(low=stated.low - slack, high=stated.high + slack)
+
+    def held_to(self, claimed: Range | None, unit: str) -> Range | None:
+        """Chooses between the ledger's range and the threshold that is `claimed` in the test."""
+        if (stated := self.accepted(unit)) is None or claimed is None or self.claim.excusable:
+            return stated or claimed
         # A limit of zero is on a count, so a printed "0" that spans up to 0.5 accepts no more.
         is_as_strict = stated.high < 1 if claimed.high == 0 else claimed.covers(*stated[:2])
         return stated if is_as_strict else claimed
@@ -57,7 +67,7 @@ class Case:
     @property
     def test_id(self) -> str:
         """Shows the ledger's range, above all where the test's name shows another."""
-        held, claimed = self.held_to(self.claim.threshold), self.claim.threshold
+        held, claimed = self.held_to(self.claim.threshold, self.claim.unit), self.claim.threshold
         label = held.shown(self.claim.unit).partition(" ±")[0] if held else ""
         if held and claimed:
             is_same = held[:2] == claimed[:2] or claimed.high == 0
@@ -65,26 +75,30 @@ class Case:
         parts = (self.bundle, self.key, label.translate(_IN_IDS), self.device)
         return "-".join(filter(None, parts))
 
-    def row(self, verdict: Verdict, **fields: object) -> Row:
-        """Returns this case's line of the report."""
-        claim, variant = self.claim, f"[{self.variant}]" * bool(self.variant)
+    def row(
+        self, verdict: Verdict, unit: str = "", claimed: Range | None = None, **fields: object
+    ) -> Row:
+        """Returns this case's result. Without a figure's `unit`, the declaration stands in."""
+        claim, variant, stated = (
+            self.claim,
+            f"[{self.variant}]" * bool(self.variant),
+            self.entry.range,
+        )
+        unit, claimed = (unit, claimed) if unit else (claim.unit, claim.threshold)
+        held = self.held_to(claimed, unit)
+        ends = held[:2] if held else (-math.inf, math.inf)
+        low, high = (float(f"{end:.12g}") if math.isfinite(end) else None for end in ends)
         return Row.model_validate(
             {name: getattr(self.entry, name) for name in _COPIED + _COPIED_MARKS}
             | {"id": f"{self.key}{variant}-{self.device}", "key": self.key, "verdict": verdict}
             | {"variant": self.variant, "device": self.device, "core": self.core}
-            | {"kind": claim.kind, "statement": claim.statement, "unit": claim.unit}
+            | {"kind": claim.kind, "statement": claim.statement, "decimals": claim.decimals}
             | {"part": claim.part or claim.name, "label": claim.label or claim.name}
-            | range_fields(self.held_to(claim.threshold), claim.threshold, claim.unit)
+            | {"expected": held.shown(unit) if held else "", "low": low, "high": high}
+            | {"claimed": claimed.shown(unit) if claimed else "", "unit": unit}
+            | {"overruled": stated.text if stated and held is claimed else ""}
             | fields
         )
-
-
-def range_fields(held: Range | None, claimed: Range | None, unit: str) -> dict[str, object]:
-    """Returns a result's `expected`, `claimed`, `low` and `high`."""
-    ends = held[:2] if held else (-math.inf, math.inf)
-    low, high = (float(f"{end:.12g}") if math.isfinite(end) else None for end in ends)
-    expected, claim = (one.shown(unit) if one else "" for one in (held, claimed))
-    return {"expected": expected, "claimed": claim, "low": low, "high": high}
 
 
 def make_cases(

@@ -1,8 +1,10 @@
 """Makes one test for each ledger entry and device, and puts the paper's claims first."""
 
-import inspect
+import ast
+import os
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from cl33.audit.cases import Case
 from cl33.audit.state import STATE, PassKey
 from cl33.catalogue import (
     CUT_NAMED_BY_ENTRY,
+    DECLARATIONS,
     HEADLINE_PARTS,
     STUDIES,
     Claim,
@@ -25,65 +28,74 @@ from cl33.catalogue import (
 from cl33.errors import AuditError
 from cl33.report.notation import visible
 
+_VISITED = pytest.StashKey[set[Path]]()  # The Python files that pytest has looked at.
+_COLLECTED = pytest.StashKey[dict[str, dict[str, Claim]]]()  # By the claim's name and node id.
 
-def claim_of(test: Any) -> Claim | None:
+
+def is_ours(path: Path) -> bool:
+    return path.resolve().is_relative_to(paths.CLAIMS.resolve())
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    session.stash[_VISITED], session.stash[_COLLECTED] = set(), {}
+    # xdist adds "@group" to the id that it prints, and pytest could not find that.
+    session.config.args[:] = [re.sub(r"(?<=\])@[^\]]*$", "", one) for one in session.config.args]
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> None:
+    if file_path.suffix == ".py" and not is_ours(file_path):
+        parent.session.stash[_VISITED].add(file_path)
+
+
+def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> Any:
+    """Gives each module an id that can be typed again, also outside the root folder."""
+    if is_ours(module_path):
+        name = Path("claims", module_path.resolve().relative_to(paths.CLAIMS.resolve()))
+    elif module_path.drive == parent.config.rootpath.drive:
+        name = Path(os.path.relpath(module_path, parent.config.rootpath))
+    else:
+        name = module_path
+    return pytest.Module.from_parent(parent, path=module_path, nodeid=name.as_posix())
+
+
+def _claim_of(test: pytest.Function) -> Claim | None:
     """Returns what `@claim` declares on a test, or what a bare `@mark.claim("name")` implies."""
-    marks = getattr(test, "pytestmark", []) if inspect.isfunction(test) else []
-    mark = next((mark for mark in marks if mark.name == "claim"), None)
-    if mark and not declared_by(test):
+    if not declared_by(test.function) and (mark := test.get_closest_marker("claim")):
         implied = claim_or_default(mark.args[0])
         inherited = {name: getattr(implied, name) for name in ("kind", "core", "excusable")}
-        claim(implied.name, implied.part, implied.label, **inherited | dict(mark.kwargs))(test)
-    return declared_by(test)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(collector: pytest.Collector, obj: Any) -> list[Any] | None:
-    """A claim that the ledger does not make, or a study that nobody asked for, is no test."""
-    if not (declared := claim_of(obj)):
-        return None
-    state = collector.config.stash[STATE]
-    try:
-        state.declare(declared, inspect.signature(obj).parameters)
-    except AuditError as error:
-        raise collector.CollectError(visible(str(error))) from error
-    wanted = {case.key for case in _wanted(collector, obj, declared)}
-    state.unrequested |= {case.key for case in state.cases_of(declared.name)} - wanted
-    return None if wanted else []
-
-
-def _wanted(node: Any, test: Any, declared: Claim) -> list[Case]:
-    """One of our studies runs if a flag, a path, a word of -k or the baseline asks for it."""
-    config, state = node.config, node.config.stash[STATE]
-    option, cases = config.option, state.cases_of(declared.name)
-    named = (Path(config.invocation_params.dir, word.partition("::")[0]) for word in config.args)
-    if (
-        state.only is not None
-        or not node.path.resolve().is_relative_to(paths.STUDIES.resolve())
-        or any(path.resolve() in (node.path.resolve(), paths.STUDIES.resolve()) for path in named)
-        or any((option.studies, option.slow_controls, option.bits_per_byte, option.peer))
-    ):
-        return cases
-    words = set(re.findall(r"[^\s()]+", option.keyword.lower())) - {"and", "or", "not"}
-
-    def is_named(case: Case) -> bool:
-        return any(
-            word in f"{node.path.name} {test.__name__}[{case.test_id}]".lower() for word in words
-        )
-
-    return [
-        case for case in cases if not case.is_study or case.key in state.gated or is_named(case)
-    ]
+        declare = claim(implied.name, implied.part, implied.label, **inherited | dict(mark.kwargs))
+        declare(test.function)
+    return declared_by(test.function)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if not (declared := claim_of(metafunc.function)):
+    test, state = metafunc.definition, metafunc.config.stash[STATE]
+    if not (declared := _claim_of(test)):
         return
+    test.session.stash[_COLLECTED].setdefault(declared.name, {})[test.nodeid] = declared
+    try:
+        state.declare(declared, metafunc.fixturenames)
+    except AuditError as error:
+        raise pytest.Collector.CollectError(visible(str(error))) from error
+    cases = state.cases_of(declared.name)
+    if not _studies_are_wanted(test):
+        gated = {row.key for row in state.baseline.rows} if state.baseline else set()
+        state.unrequested |= {case.key for case in cases if case.is_study} - gated
     # Every claim needs this fixture, also one that does not ask for it.
     metafunc.fixturenames[:0] = {"claim_case"} - set(metafunc.fixturenames)
-    cases = _wanted(metafunc.definition, metafunc.function, declared)
-    metafunc.parametrize("claim_case", [_parameter(case) for case in cases], indirect=True)
+    wanted = [_parameter(case) for case in cases if case.key not in state.unrequested]
+    metafunc.parametrize("claim_case", wanted, indirect=True)
+
+
+def _studies_are_wanted(test: pytest.Function) -> bool:
+    option = test.config.option
+    return (
+        test.config.stash[STATE].only is not None
+        or not test.path.resolve().is_relative_to(paths.STUDIES.resolve())
+        or any(map(test.session.isinitpath, (test.path, test.path.parent)))
+        or any((option.studies, option.slow_controls, option.bits_per_byte, option.peer))
+    )
 
 
 def _parameter(case: Case) -> Any:
@@ -95,13 +107,24 @@ def _parameter(case: Case) -> Any:
     return pytest.param(case, id=case.test_id, marks=marks)
 
 
-def item_case(item: pytest.Item) -> Case | None:
-    callspec = getattr(item, "callspec", None)
-    if callspec is None or "claim_case" not in callspec.params:
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
+    """A claim that the ledger does not make, or a study that nobody asked for, is no test."""
+    made = yield
+    if not isinstance(made, list):
+        return made
+    return [one for one in made if item_case(one) or "claim_case" not in _parameters(one)]
+
+
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def item_case(item: Any) -> Case | None:
+    if not isinstance(case := _parameters(item).get("claim_case"), Case):
         return None
     # The case is the first parameter, because `pytest_generate_tests` above runs first.
-    case: Case = replace(callspec.params["claim_case"], variant="-".join(callspec._idlist[1:]))
-    return case
+    return replace(case, variant="-".join(item.callspec._idlist[1:]))
 
 
 def pass_key(case: Case) -> PassKey:
@@ -120,8 +143,13 @@ def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None]:
     state = config.stash[STATE]
-    if state.declared and state.only is None:
-        _report_mismatches(session, items)
+    if problems := "\n".join(map(visible, _mismatches(session))):
+        report = pytest.CollectReport(
+            visible(state.bundle.ledger_path.name), "failed", problems, []
+        )
+        session.ihook.pytest_collectreport(report=report)
+    if state.only is not None:
+        items[:] = filter(item_case, items)
     yield  # Other plugins deselect by -k and -m here.
     if state.bundle.settings.quick:
         config.hook.pytest_deselected(items=[item for item in items if not _is_previewed(item)])
@@ -129,14 +157,15 @@ def pytest_collection_modifyitems(
 
     checkpoints = {name: place for place, name in enumerate(state.bundle.ledger.checkpoints)}
 
-    def order(item: pytest.Item) -> tuple[int, str, int]:
-        """Within a claim, the cases that load the same model run together."""
+    def order(item: pytest.Item) -> tuple[bool, int, str, int]:
+        """Users' tests come after ours. Within a claim, the cases of one model run together."""
         if not (case := item_case(item)):
-            return len(HEADLINE_PARTS), "", -1
-        return _rank(case), case.device, checkpoints.get(case.entry.checkpoint or "", -1)
+            return True, len(HEADLINE_PARTS), "", -1
+        model = checkpoints.get(case.entry.checkpoint or "", -1)
+        return not is_ours(item.path), _rank(case), case.device, model
 
     items.sort(key=order)
-    for case in filter(None, map(item_case, items)):
+    for case in filter(None, (item_case(item) for item in items if is_ours(item.path))):
         cuts = {case.entry.of if cut == CUT_NAMED_BY_ENTRY else cut for cut in case.claim.cuts}
         state.planned.setdefault(pass_key(case), set()).update(filter(None, cuts))
 
@@ -145,26 +174,53 @@ def _is_previewed(item: pytest.Item) -> bool:
     """A preview has the core figures that a sample can estimate, and no check against a limit."""
     if not (case := item_case(item)):
         return False
-    row = case.row("reported")
-    return case.core and row.kind == "measurement" and not (row.is_threshold and row.low is None)
+    claim = case.claim
+    return case.core and claim.kind == "measurement" and claim.excusable and not claim.optional
 
 
-def _report_mismatches(session: pytest.Session, items: list[pytest.Item]) -> None:
-    """Sends them as a failed collection report, which a worker of a parallel run can pass on."""
-    state = session.config.stash[STATE]
-    problems = [
-        f"rows.{key}: no test has the claim {entry.claim}; check its spelling, or add the folder"
-        " with its test to the command"
-        for key, entry in state.bundle.ledger.rows.items()
-        if entry.claim not in state.declared and entry.claim not in built_in_claims()
-    ]
-    tests: dict[str, set[object]] = {}
-    for item in items:
-        if (case := item_case(item)) and isinstance(item, pytest.Function):
-            tests.setdefault(case.entry.claim, set()).add((item.path, item.cls, item.originalname))
-    problems += [f"several tests have the claim {name}" for name in tests if len(tests[name]) > 1]
-    if problems:
-        path = state.bundle.ledger_path
-        text = "\n".join(visible(f"{path}: {problem}") for problem in problems)
-        report = pytest.CollectReport(visible(path.name), "failed", text, [])
-        session.ihook.pytest_collectreport(report=report)
+def _mismatches(session: pytest.Session) -> Iterator[str]:
+    """Yields each claim with several tests, each that is not collected, and each that has none."""
+    config, collected = session.config, session.stash[_COLLECTED]
+    for name in (name for name, tests in collected.items() if len(tests) > 1):
+        yield f"several tests have the claim {name}: {', '.join(collected[name])}"
+    if session.testsfailed or config.getoption("lf", False) or "::" in "".join(config.args):
+        return  # pytest has not looked at every test.
+    seen = [one for tests in collected.values() for one in tests.values()]
+    for path in sorted(session.stash[_VISITED]):
+        declared = DECLARATIONS.get(path.resolve(), {})
+        for (line, name), one in declared.items():
+            if one not in seen:
+                yield (
+                    f"{path}:{line}: pytest does not collect the claim {name}; its function needs a"
+                    " name of its own that starts with test_, and any class one with Test"
+                )
+        if not declared and _spells_a_claim(path):
+            yield f"{path}: pytest does not collect its claims; name the file test_*.py"
+    bundle = config.stash[STATE].bundle
+    for key, entry in bundle.ledger.rows.items() if collected else ():
+        is_known = entry.claim in collected or entry.claim in built_in_claims()
+        if not is_known and config.stash[STATE].only is None:
+            yield (
+                f"{bundle.ledger_path}: rows.{key}: no test has the claim {entry.claim}; check its"
+                " spelling, or add the folder with its test to the command"
+            )
+
+
+def _spells_a_claim(path: Path) -> bool:
+    """For a file that nothing has imported, and that so has declared nothing."""
+    with suppress(SyntaxError, ValueError):
+        tests = ast.parse(source).body if b"@claim(" in (source := path.read_bytes()) else []
+        marks = (mark for test in tests for mark in getattr(test, "decorator_list", ()))
+        return any(ast.unparse(mark).startswith("claim(") for mark in marks)
+    return False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Under xdist only the workers collect, so they send the plan to the controlling process."""
+    cases = {item.nodeid: case for item in session.items if (case := item_case(item))}
+    plan = session.config.stash[STATE].plan(cases).model_dump_json()
+    if worker := getattr(session.config, "workerinput", None):
+        worker["cl33_channel"].send(plan)
+    else:
+        session.config.pluginmanager.getplugin("cl33-controller").take_plan(plan)

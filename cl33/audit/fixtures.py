@@ -1,23 +1,22 @@
 """What a claim's test may ask for. Each checkpoint and slice is loaded once, by the bundle."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from cl33 import paths
 from cl33.audit.assertions import RUNNING, Expected
 from cl33.audit.cases import Case
-from cl33.audit.collection import item_case, pass_key
+from cl33.audit.collection import is_ours, item_case, pass_key
 from cl33.audit.state import STATE
-from cl33.audit.workers import take_a_gpu
 from cl33.bundle.peer import MATCHED_PEER, download_command
 from cl33.bundle.slices import Slice
 from cl33.errors import AuditError, Unsupported
 from cl33.report.schema import Passage
 from cl33.runtime.bundle import Bundle
+from cl33.runtime.memo import uncached
 
 if TYPE_CHECKING:
     from cl33.measure.decoding import Decoding
@@ -25,12 +24,7 @@ if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
 
 _EXPECTED = pytest.StashKey[Expected]()
-_GUARD = pytest.StashKey[Any]()
 PASSAGE_TOKENS = 192
-
-
-class NoGpu(pytest.skip.Exception):  # type: ignore[misc, name-defined]
-    """The one skip that a claim's test may raise."""
 
 
 def expected_by(item: pytest.Item) -> Expected:
@@ -47,31 +41,19 @@ def bundle(pytestconfig: pytest.Config) -> Bundle:
 @pytest.fixture
 def claim_case(request: pytest.FixtureRequest) -> Iterator[Case]:
     expected = expected_by(request.node)
-    if expected.case.device != "cpu":
-        import torch
-
-        from cl33.measure.devices import available_device
-
-        try:  # A device that was asked for has passed this already.
-            available_device(expected.case.device)
-        except AuditError as error:
-            reason = (
-                f"no GPU that torch can use: {error}" if torch.cuda.device_count() else "no GPU"
-            )
-            raise NoGpu(reason, _use_item_location=True) from None
-        take_a_gpu(request.config)
     case, bundle = expected.case, request.config.stash[STATE].bundle
-    if case.entry.checkpoint:  # Cases come grouped, so one model in memory is enough.
-        bundle.unload_all_but(case.entry.checkpoint, case.device)
-        if not request.path.resolve().is_relative_to(paths.CLAIMS.resolve()):
-            from cl33.audit.guard import GuardedSubject
+    with ExitStack() as stack:
+        stack.callback(RUNNING.reset, RUNNING.set(expected))
+        if checkpoint := case.entry.checkpoint:  # Cases come grouped, so one model is enough.
+            bundle.unload_all_but(checkpoint, case.device)
+        if not is_ours(request.path):
+            stack.callback(bundle.unload_all_but, checkpoint, case.device)
+            if checkpoint:
+                from cl33.audit.guard import unchanged
 
-            guard = GuardedSubject(bundle.subject(case.entry.checkpoint, device=case.device))
-            request.node.stash[_GUARD] = guard
-            request.addfinalizer(guard.restore)
-    token = RUNNING.set(expected)
-    yield case
-    RUNNING.reset(token)
+                stack.enter_context(unchanged(bundle.subject(checkpoint, device=case.device)))
+            stack.enter_context(uncached())
+        yield case
 
 
 @pytest.fixture
@@ -96,21 +78,23 @@ def subject(request: pytest.FixtureRequest, bundle: Bundle, claim_case: Case) ->
         raise AuditError(f"rows.{claim_case.key}: {entry.claim} needs a checkpoint")
     found = bundle.subject(entry.checkpoint, entry.slice, device)
     if entry.slice:
-        found.plan(*request.config.stash[STATE].planned.pop(pass_key(claim_case), ()))
+        if is_ours(request.path):
+            found.plan(*request.config.stash[STATE].planned.pop(pass_key(claim_case), ()))
         if found.is_scripts_own_text:
             expected_by(request.node).hold_to_the_authors_protocol()
-    guard = request.node.stash.get(_GUARD, None)
-    return guard.on(found.rows, found.caution) if guard else found
+    return found
 
 
 @pytest.fixture
-def decoding(pytestconfig: pytest.Config, subject: "Subject") -> "Decoding":
+def decoding(request: pytest.FixtureRequest, subject: "Subject") -> "Decoding":
     """The probe's reading of the entry's slice. The start of its first row goes into the report."""
     from cl33.bundle.tokenizer import spell_in_text
     from cl33.runtime.vocabulary import require_gpt2
 
     found = subject.decode()
-    pytestconfig.stash[STATE].passage = passage = Passage(
+    if not is_ours(request.path):
+        return found
+    request.config.stash[STATE].passage = passage = Passage(
         source=next(iter(subject.slice.source_names), subject.slice.name),
         ids=found.ids[0, :PASSAGE_TOKENS].tolist(),
         predictions=found.predictions[0, :PASSAGE_TOKENS].tolist(),

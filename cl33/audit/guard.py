@@ -1,68 +1,69 @@
-"""Keeps a user's test from changing the model, or its cached results, for the tests after it."""
+"""Keeps a user's test apart from ours: it shares no cached result, and may leave no change."""
 
 import zlib
-from contextlib import suppress
-from copy import copy
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import nn
 
 from cl33.errors import AuditError
-from cl33.runtime.passes import Passes
+from cl33.measure.protocol import model_logits
 from cl33.runtime.subject import Subject
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
-class GuardedSubject:
-    """Acts as its subject. While the model is changed, it measures anew and caches nothing."""
-
-    def __init__(self, subject: Subject, before: dict[str, object] | None = None) -> None:
-        self._subject, self._before = subject, before or _state(subject)
-
-    def __getattr__(self, name: str) -> Any:
-        subject = self._subject
-        if (name == "passes" or callable(getattr(Subject, name, None))) and self._changes():
-            weights = copy(subject.weights)  # It shares the loaded model.
-            weights.settings = replace(weights.settings, resume=None)
-            subject = Subject(Passes(weights), subject.rows)
-        return getattr(subject, name)
-
-    def on(self, rows: Any, caution: str = "") -> "GuardedSubject":
-        return GuardedSubject(self._subject.on(rows, caution), self._before)
-
-    def restore(self) -> None:
-        """If the test has left a change, has the model loaded anew, and raises."""
-        if changes := self._changes():
-            self._subject.weights.unload()
-            self._subject.passes.results.clear()
-            for hooks, kept in zip(_GLOBAL_HOOKS, self._before["global hooks"], strict=True):  # type: ignore[call-overload]
-                for key in hooks.keys() - kept:
-                    del hooks[key]
-            raise AuditError(f"the test left the model changed ({changes[0]}); undo it at its end")
-
-    def _changes(self) -> list[str]:
-        now = _state(self._subject)
-        return [name for name in self._before | now if self._before.get(name) != now.get(name)]
+@contextmanager
+def unchanged(subject: Subject) -> Iterator[None]:
+    """If the model is left changed, has it loaded anew, and raises."""
+    hooks_before, output = [set(hooks) for hooks in _GLOBAL_HOOKS], _output(subject)
+    before, buffers = _state(subject)
+    yield
+    now, buffers_now = _state(subject)
+    changes = [name for name in before | now if before.get(name) != now.get(name)]
+    # A buffer that has grown is a cache, such as a mask for longer rows.
+    changes += [key[0] for key, one in buffers.items() if buffers_now.get(key, one) != one]
+    for hooks, kept in zip(_GLOBAL_HOOKS, hooks_before, strict=True):
+        for key in hooks.keys() - kept:
+            changes.append("a global hook")
+            del hooks[key]
+    if not changes and not torch.allclose(output, _output(subject), 1e-5, 1e-5, equal_nan=True):
+        changes.append("its output")
+    if changes:
+        subject.weights.unload()
+        raise AuditError(f"the test left the model changed ({changes[0]}); undo it at its end")
 
 
-def _state(subject: Subject) -> dict[str, object]:
-    """Describes all that decides what the model and its probe compute, tensors by a checksum."""
+def _output(subject: Subject) -> torch.Tensor:
+    """The output for a few tokens shows a change that is in no tensor, such as a setting's."""
+    with suppress(AuditError), torch.no_grad():
+        model = subject.model
+        ids = torch.arange(min(8, model.context), device=subject.device)[None] % model.vocab_size
+        return model_logits(model, ids).features.cpu()
+    return torch.zeros(())
+
+
+def _state(subject: Subject) -> tuple[dict[str, object], dict[tuple[str, torch.Size], int]]:
+    """Describes the modules, hooks and weights of the model and its probe, and their buffers."""
     owners: dict[str, object] = {}
     with suppress(AuditError):  # Whoever needs a file that does not load is told so.
         owners["model"] = subject.weights.modules
         owners["probe"] = subject.probe
-    state: dict[str, object] = {"global hooks": [set(hooks) for hooks in _GLOBAL_HOOKS]}
+    state: dict[str, object] = {}
+    buffers = {}
     for prefix, owner in owners.items():
-        for name, module in (
-            owner.named_modules(prefix=prefix) if isinstance(owner, nn.Module) else ()
-        ):
-            state[f"a hook on {name}"] = [[*getattr(module, hooks)] for hooks in _HOOKS]
-            state[name] = id(module), module.training, vars(module).get("forward")
-            for key, weight in module.named_parameters(name, recurse=False):
-                data = weight.detach().cpu().flatten().view(torch.uint8).numpy()
-                state[key] = zlib.crc32(data)
-    return state
+        if isinstance(owner, nn.Module):
+            for name, module in owner.named_modules(prefix=prefix):
+                state[f"a hook on {name}"] = [[*getattr(module, hooks)] for hooks in _HOOKS]
+                state[name] = id(module), module.training, vars(module).get("forward")
+            state |= {key: _checksum(one) for key, one in owner.named_parameters(prefix)}
+            buffers |= {
+                (key, one.shape): _checksum(one) for key, one in owner.named_buffers(prefix)
+            }
+    return state, buffers
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())

@@ -8,9 +8,13 @@ from cl33.bundle.outputs import check_outputs
 from cl33.bundle.release import PUBLISHED, REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.errors import AuditError
+from cl33.report.gate import read_baseline
+from cl33.report.schema import Report
 from cl33.runtime.bundle import Bundle
 
 OUTPUTS = ("claims_json", "claims_md", "claims_html")
+# With any of these, pytest runs no test and exits 0.
+_LISTING_OPTIONS = ("collectonly", "showfixtures", "show_fixtures_per_test", "markers", "cacheshow")
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -78,6 +82,16 @@ def devices(config: pytest.Config) -> list[str]:
         for name in named:
             available_device(name)
     return named or ["cpu", "cuda"]
+
+
+def baseline(config: pytest.Config, bundle: Bundle) -> Report | None:
+    if not (path := path_option(config, "baseline")):
+        return None
+    if config.option.quick:
+        raise AuditError(f"{path}: --quick is a preview, and cannot be gated; leave one out")
+    if any(getattr(config.option, name, None) for name in _LISTING_OPTIONS):
+        raise AuditError(f"{path}: --baseline needs a run, and this command only lists things")
+    return read_baseline(path, bundle.ledger.name)
 
 
 def refuse_bad_outputs(config: pytest.Config, bundle: Bundle) -> None:

@@ -6,17 +6,18 @@ Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin
 import pytest
 
 from cl33.allocator import tune_memory
-from cl33.audit import collection, console, fixtures, options, outcomes, plan, workers
+from cl33.audit import collection, fixtures, options, outcomes, workers
 from cl33.audit.controller import Controller
-from cl33.audit.gating import Gate
 from cl33.audit.state import STATE, State
 from cl33.errors import AuditError
 from cl33.report.notation import visible
+from cl33.report.schema import Report
 
 MARKERS = (
     "claim(name, cuts=(), optional=False): the test of the ledger entries with this claim."
     " `cl33.api.claim` sets it, and declares more",
     "core: Claim 1 on the frozen slice, Claim 2, and the integrity of the files that they need",
+    "xdist_group(name): the tests that share a pass, and so a worker",
 )
 
 
@@ -38,20 +39,25 @@ def pytest_configure(config: pytest.Config) -> None:
     tune_memory()
     if config.option.tbstyle == "auto":  # The long style would print a test's model and slice.
         config.option.tbstyle = "short"
+    if config.get_verbosity() <= 0:  # The summary names the weights, and the JSON the versions.
+        config.option.no_header = True
     try:
-        bundle = options.open_bundle(config)
-        config.stash[STATE] = state = State(bundle, options.devices(config))
-        if worker := getattr(config, "workerinput", None):
-            state.gated = set(worker["cl33_gated"])
-        else:
-            options.refuse_bad_outputs(config, bundle)
-            baseline = options.path_option(config, "baseline")
-            gate = Gate(config, bundle, baseline) if baseline else None
-            state.gated = {row.key for row in gate.baseline.rows} if gate else ()
-            config.pluginmanager.register(Controller(config, state, gate), "cl33-controller")
-            config.pluginmanager.register(console)
+        state = config.stash.get(STATE, None) or _open(config)
     except AuditError as error:
         raise pytest.UsageError(visible(str(error))) from error
-    for module in (collection, fixtures, outcomes, plan, workers):
+    config.stash[STATE] = state
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Controller(config, state), "cl33-controller")
+    for module in (collection, fixtures, outcomes, workers):
         config.pluginmanager.register(module)
     workers.share_out(config)
+
+
+def _open(config: pytest.Config) -> State:
+    state = State(options.open_bundle(config), options.devices(config))
+    if not (worker := getattr(config, "workerinput", None)):
+        options.refuse_bad_outputs(config, state.bundle)
+        state.baseline = options.baseline(config, state.bundle)
+    elif sent := worker["cl33_baseline"]:  # A worker on another machine lacks the file.
+        state.baseline = Report.model_validate_json(sent)
+    return state

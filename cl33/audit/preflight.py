@@ -22,7 +22,7 @@ def announce_what_binds(session: pytest.Session) -> None:
     """Runs once, in the first process. A bundle without code of its own has nothing to find out."""
     config = session.config
     worker = getattr(config, "workerinput", {"workerid": "gw0"})["workerid"]
-    if config.stash.get(_DONE, False) or worker != "gw0":
+    if config.stash.get(_DONE, False) or worker != "gw0" or config.stash[STATE].only is not None:
         return
     config.stash[_DONE] = True
     bundle = config.stash[STATE].bundle

@@ -1,4 +1,4 @@
-"""Turns the way in which a test ended into its line of the report."""
+"""Turns the way in which a test ended into its result."""
 
 import ast
 import math
@@ -7,95 +7,186 @@ from collections.abc import Callable
 from typing import Any
 
 from cl33.audit.assertions import Expected
-from cl33.audit.cases import range_fields
-from cl33.audit.verdicts import judge
-from cl33.catalogue import MANIFEST_CLAIM, syntax_of
-from cl33.errors import AuditError, first_line
-from cl33.measure.figure import Figure
+from cl33.catalogue import HEADLINE_PARTS, MANIFEST_CLAIM, syntax_of
+from cl33.errors import (
+    AuditError,
+    IntegrityError,
+    ManifestMismatch,
+    NoRecord,
+    ScriptFault,
+    Unsupported,
+    first_line,
+)
+from cl33.measure.figure import POSSIBLE, Figure
 from cl33.measure.intervals import MIN_ROWS
+from cl33.ranges import Range
 from cl33.report.drift import drift_tolerance
 from cl33.report.notation import figure_text, visible
-from cl33.report.schema import Row
+from cl33.report.schema import Row, Verdict
 
 NO_FIGURE = "the test compared no figure; write `assert measured(FIGURE) <= 2` or `== expected`"
-
-
-def crash_of(
-    expected: Expected, test: Callable[..., Any], error: BaseException | None
-) -> BaseException | None:
-    """Returns what kept a test from giving an answer, or None if its own assertion decided."""
-    figure, entry = expected.figure, expected.entry
-    if error is not None:
-        if not isinstance(error, AssertionError):
-            return error
-        # An `assert` in torch or in a model's code says nothing about the claim.
-        frames = traceback.extract_tb(error.__traceback__)
-        is_own = bool(frames) and frames[-1].filename == test.__code__.co_filename
-        return None if is_own or not (figure is None or expected.is_met()) else error
-    if figure is None:
-        has_assert = any(isinstance(node, ast.Assert) for node in ast.walk(syntax_of(test)))
-        needs_figure = entry.range or entry.basis == "frozen" or not has_assert
-        return AuditError(NO_FIGURE) if needs_figure else None
-    if figure.is_finite and not expected.is_met():
-        return AuditError("a comparison did not hold, yet the test went on; `assert` it as it is")
-    return None
+NOT_ASSERTED = "a comparison did not hold, yet the test went on; `assert` it"
+UNRECORDED = "no figure was recorded, so no gate sees it move; wrap it in measured()"
 
 
 def result_of(
-    expected: Expected,
-    error: BaseException | None = None,
-    crash: BaseException | None = None,
-    is_preview: bool = False,
+    expected: Expected, test: Callable[..., Any], error: BaseException | None, is_preview: bool
 ) -> Row:
-    """`error` is what the test raised, and `crash` is what `crash_of` made of that."""
+    """`error` is what the test raised, if anything."""
     case, figure = expected.case, expected.figure
-    verdict, meets_claim = judge(expected, error is not None, crash)
-    if crash is not None:
-        is_ours = isinstance(crash, AuditError)
-        cause = str(crash) if is_ours else f"{type(crash).__name__}: {first_line(crash)}"
-        return case.row(verdict, detail=visible(cause))
+    asserts = expected.was_compared or any(
+        isinstance(node, ast.Assert) for node in ast.walk(syntax_of(test))
+    )
+    if crash := _crash(expected, test, error, asserts):
+        return _crashed(expected, crash)
     # pytest puts its own account of an assertion after the message that the test gave.
     note = f"\n{error or ''}".partition("\nassert ")[0].strip()
     if figure is None:
-        unrecorded = "no figure was recorded, so no gate sees it move; wrap it in measured()"
+        verdict = _after_a_miss(expected) if error else "pass"
+        meets_claim = None if verdict == "inconclusive" else not error
         detail = visible(note or first_line(error)) if error else ""
-        return case.row(verdict, meets_claim=meets_claim, detail=detail, caution=unrecorded)
+        return case.row(verdict, meets_claim=meets_claim, detail=detail, caution=UNRECORDED)
 
-    ranges = range_fields(expected.accepted, expected.claimed, figure.unit)
-    row = case.row(verdict, unit=figure.unit, covered=figure.covered, **ranges)
+    claimed = _claimed(expected, failed=error is not None)
+    row = case.row("pass", figure.unit, claimed, covered=figure.covered)
     if not figure.is_finite:
-        return row.model_copy(update={"detail": f"measured {float(figure)}, which is not finite"})
-    row.measured, row.by_row = _rounded(figure, 10), figure.by_row
-    row.drift = _rounded(drift_tolerance(figure, figure.unit, case.entry.drift), 3)
-    if ends := figure.interval(2 if is_preview else MIN_ROWS):
-        row.interval = _rounded(ends[0], 5), _rounded(ends[1], 5)
+        row.verdict = "fail" if row.expected and not case.entry.on_miss else "error"
+        row.detail = f"measured {float(figure)}, which is not finite"
+        return row
+    _describe(row, figure, 2 if is_preview else MIN_ROWS, case.entry.drift)
     if is_preview:  # A sample's figure neither passes nor fails, wherever it lies.
         row.verdict, row.detail = "reported", "a preview on a sample"
         return row
 
-    row.meets_claim = meets_claim
-    if figure.span[0] < figure.span[1]:
-        row.ties = _rounded(figure.span[0], 10), _rounded(figure.span[1], 10)
-    row.curve = figure.curve and [(length, _rounded(value, 3)) for length, value in figure.curve]
-    if (stated := case.entry.range) and case.held_to(expected.claimed) != stated:
-        row.overruled = stated.text
     row.caution = _joined(expected.caution, figure.caution, _caution(row, figure))
-    if error is not None:
-        miss = "" if expected.is_met() or row.claim == MANIFEST_CLAIM else _miss(row, figure)
-        row.detail = _joined(miss, note, figure.worst) or visible(first_line(error))
-        row.detail += f" ({row.reason})" if verdict != "fail" else ""
-    elif expected.cannot_fail:
-        row.cannot_fail, row.detail = True, f"it cannot fail: {expected.cannot_fail}"
+    if error or not (expected.is_met() or row.overruled):
+        _judge_miss(row, expected, error, note)
+    else:
+        _judge_pass(row, expected, figure, asserts)
     return row
 
 
-def _miss(row: Row, figure: Figure) -> str:
-    is_below = row.low is not None and figure <= row.low
-    distance = abs(float(figure) - ((row.low if is_below else row.high) or 0))
-    whole = figure.unit == "count" or distance > 100
+def _crash(
+    expected: Expected, test: Callable[..., Any], error: BaseException | None, asserts: bool
+) -> BaseException | None:
+    """Returns what kept a test from giving an answer, or None if its own assertion decided."""
+    entry, missed = expected.entry, _last_comparison_failed(expected)
+    if isinstance(error, AssertionError):
+        # An `assert` in torch or in a model's code says nothing about the claim.
+        frames = traceback.extract_tb(error.__traceback__)
+        is_own = bool(frames) and frames[-1].filename == test.__code__.co_filename
+        missed |= expected.was_compared and not expected.is_met()
+        return None if is_own or missed else error
+    if error is not None:
+        return error
+    if expected.figure is None and (entry.range or entry.basis == "frozen" or not asserts):
+        return AuditError(NO_FIGURE)
+    return AuditError(NOT_ASSERTED) if missed and not asserts else None
+
+
+def _crashed(expected: Expected, crash: BaseException) -> Row:
+    claim, verdict = expected.case.claim, "error"
+    # A bad file fails the test that is about it. Any other test could not measure.
+    finding = ManifestMismatch if claim.name == MANIFEST_CLAIM else IntegrityError
+    is_optional = isinstance(crash, Unsupported) and claim.optional and claim.excusable
+    if is_optional or isinstance(crash, NoRecord):
+        verdict = "unmeasured"
+    elif isinstance(crash, ScriptFault) or (
+        claim.kind == "integrity" and isinstance(crash, finding)
+    ):
+        verdict = "fail"
+    name = type(crash).__name__
+    cause = str(crash) if isinstance(crash, AuditError) else f"{name}: {first_line(crash)}"
+    return expected.case.row(verdict, detail=visible(cause), raised=name)
+
+
+def _last_comparison_failed(expected: Expected) -> bool:
+    return bool(expected.bounds) and not expected.bounds[-1][1]
+
+
+def _claimed(expected: Expected, failed: bool) -> Range | None:
+    """Joins the comparisons that held, and the one on which the test failed, for the report."""
+    bounds = [bound for bound, held in expected.bounds if held]
+    bounds += [expected.bounds[-1][0]] if failed and _last_comparison_failed(expected) else []
+    if not bounds:
+        return None
+    low, high = max(bound.low for bound in bounds), min(bound.high for bound in bounds)
+    tightest = [bound for bound in bounds if bound[:2] == (low, high)]
+    return (tightest or bounds)[-1] if tightest or low > high else Range.between(low, high)
+
+
+def _after_a_miss(expected: Expected) -> Verdict:
+    entry, figure = expected.entry, expected.figure
+    too_low = entry.fail_below is not None and (figure is None or figure < entry.fail_below)
+    return entry.on_miss if entry.on_miss and not too_low else "fail"
+
+
+def _judge_miss(row: Row, expected: Expected, error: BaseException | None, note: str) -> None:
+    """The test's assertion failed, or it held and the figure lies outside the ledger's range."""
+    entry, figure, is_met = expected.entry, expected.figure, expected.is_met()
+    assert figure is not None
+    missed_own = error is not None and _last_comparison_failed(expected)
+    # A figure that the test itself checks, or that `freeze` wrote, is nobody's leave to miss.
+    is_leave = not (entry.is_frozen_figure or (entry.printed and expected.was_compared))
+    if missed_own and entry.range and is_met and is_leave and expected.case.claim.excusable:
+        row.verdict, reason = "not-replicated", f"its ledger asks only for {row.expected}"
+    else:
+        row.verdict, reason = _after_a_miss(expected), entry.reason
+    miss = ""
+    if not (is_met or row.overruled):
+        miss = _miss(figure, row.expected, expected.case.accepted(figure.unit))
+    elif missed_own:
+        miss = _miss(figure, row.claimed, expected.bounds[-1][0])
+    row.detail = _joined(miss * (row.claim != MANIFEST_CLAIM), note, figure.worst)
+    row.detail = row.detail or visible(first_line(error or AssertionError()))
+    row.detail += f" ({reason})" * (row.verdict != "fail")
+
+    # A frozen figure that moved, or a ledger that asks for more, shows nothing about the claim.
+    only_moved = entry.is_frozen_figure and not (is_met or missed_own)
+    only_tighter = error is None and row.claimed
+    if not (only_moved or only_tighter or row.verdict == "inconclusive"):
+        row.meets_claim = False
+
+
+def _judge_pass(row: Row, expected: Expected, figure: Figure, asserts: bool) -> None:
+    entry = expected.entry
+    has_own_assertion = bool(expected.bounds) or (asserts and not expected.was_compared)
+    cannot_fail = figure.cannot_fail if row.expected else ""
+    if not has_own_assertion and (accepted := expected.case.accepted(figure.unit)):
+        # A user's own count may be a difference, and so negative.
+        least = 0 if figure.unit == "count" and row.kind == "integrity" else -math.inf
+        if accepted.covers(*POSSIBLE.get(figure.unit, (least, math.inf))):
+            cannot_fail = f"every possible value is {accepted.text}"
+    if cannot_fail:
+        row.verdict, row.cannot_fail = "reported", True
+        row.detail = f"it cannot fail: {cannot_fail}"
+    elif not (has_own_assertion or row.expected):
+        row.verdict = "reported"
+    # A model's own frozen figure shows only that nothing moved. A ledger's own threshold can
+    # fail a claim of the paper, but never pass it.
+    is_own_threshold = entry.printed is None and row.part in HEADLINE_PARTS
+    is_evidence = row.verdict == "pass" and not (entry.is_frozen_figure or is_own_threshold)
+    row.meets_claim = True if has_own_assertion or is_evidence else None
+
+
+def _describe(row: Row, figure: Figure, min_rows: int, drift: float | None) -> None:
+    row.measured, row.by_row = _rounded(figure, 10), figure.by_row
+    row.drift = _rounded(drift_tolerance(figure, figure.unit, drift), 3)
+    row.curve = figure.curve and [(length, _rounded(value, 3)) for length, value in figure.curve]
+    if ends := figure.interval(min_rows):
+        row.interval = _rounded(ends[0], 5), _rounded(ends[1], 5)
+    if figure.span[0] < figure.span[1]:
+        row.ties = _rounded(figure.span[0], 10), _rounded(figure.span[1], 10)
+
+
+def _miss(figure: Figure, text: str, wanted: Range | None) -> str:
+    assert wanted
+    side, end = ("below", wanted.low) if figure <= wanted.low else ("above", wanted.high)
+    distance = abs(float(figure) - end)
+    whole = math.isfinite(distance) and (figure.unit == "count" or distance > 100)
     away = f"{math.ceil(distance):,}" if whole else f"{distance:.3g}"
-    side, measured = "below" if is_below else "above", figure_text(figure, row.unit, row.expected)
-    return f"expected {row.expected}, measured {measured}: {away} {side} the range"
+    measured = figure_text(figure, figure.unit, text)
+    return f"expected {text}, measured {measured}: {away} {side} the range"
 
 
 def _caution(row: Row, figure: Figure) -> str:

@@ -1,52 +1,11 @@
-"""How a test and a claim are judged. Nothing else decides a verdict."""
+"""The one rule that gives a claim its verdict, from the results of its tests."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from cl33.audit.assertions import Expected
-from cl33.catalogue import CLAIM_1, CLAIM_2, HEADLINE_PARTS, MANIFEST_CLAIM
-from cl33.errors import IntegrityError, ManifestMismatch, NoRecord, ScriptFault, Unsupported
-from cl33.report.schema import STATEMENTS, ClaimSummary, ClaimVerdict, Report, Row, Verdict
+from cl33.catalogue import CLAIM_1, CLAIM_2
+from cl33.report.schema import STATEMENTS, ClaimSummary, ClaimVerdict, Report, Row
 
-
-class Judgement(NamedTuple):
-    verdict: Verdict  # Of the test.
-    meets_claim: bool | None = None  # None if the test shows nothing either way.
-
-
-def judge(expected: Expected, failed: bool, crash: BaseException | None = None) -> Judgement:
-    """Judges one test, whose assertion held or `failed`, unless a `crash` came first."""
-    entry, claim, figure = expected.entry, expected.case.claim, expected.figure
-    if crash is not None:
-        is_optional = isinstance(crash, Unsupported) and claim.optional and claim.excusable
-        if is_optional or isinstance(crash, NoRecord):
-            return Judgement("unmeasured")
-        # A bad file fails the test that is about it. Any other test could not measure.
-        finding = ManifestMismatch if claim.name == MANIFEST_CLAIM else IntegrityError
-        is_finding = claim.kind == "integrity" and isinstance(crash, finding)
-        return Judgement("fail" if is_finding or isinstance(crash, ScriptFault) else "error")
-    if figure is not None and not figure.is_finite:
-        return Judgement("fail" if expected.accepted and not entry.on_miss else "error")
-
-    verdict: Verdict = "pass"
-    if failed:
-        too_low = entry.fail_below is not None and (figure is None or figure < entry.fail_below)
-        verdict = entry.on_miss if entry.on_miss and not too_low else "fail"
-    elif figure is not None and (expected.accepted is None or expected.cannot_fail):
-        verdict = "reported"
-
-    if verdict == "inconclusive":
-        return Judgement(verdict)
-    if figure is None or (failed and expected.is_met()):  # An assertion about no figure decided.
-        return Judgement(verdict, not failed)
-    if expected.claimed:  # The threshold in the test is the claim, whatever the ledger asks.
-        return Judgement(verdict, expected.claimed.covers(figure, figure))
-    # A model's own frozen figure shows only that nothing moved. A ledger's own threshold can
-    # fail a claim of the paper, but never pass it.
-    is_own_threshold = entry.printed is None and claim.part in HEADLINE_PARTS
-    if entry.is_frozen_figure or verdict == "reported" or (is_own_threshold and not failed):
-        return Judgement(verdict)
-    return Judgement(verdict, not failed)
+_OPEN = {"pass": "met only the ledger's own threshold", "fail": "its test failed"}
 
 
 def summarise(report: Report) -> list[ClaimSummary]:
@@ -72,7 +31,7 @@ def _claim(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
         verdict, caveats = "not settled", ["a preview on a sample of the rows"]
     elif misses:
         verdict = "does not hold"
-        reasons = (row.reason or "its ledger allows the miss" for row in misses)
+        reasons = (row.reason or "its ledger or its test allows the miss" for row in misses)
         caveats = list(dict.fromkeys(reasons)) if known else []
     elif part in (CLAIM_1, CLAIM_2) and not report.bundle.has_operators:
         verdict, caveats = "unmeasured", ["a plain model has no operators"]
@@ -105,9 +64,9 @@ def _left_open(report: Report, part: str, rows: list[Row], deciding: list[Row]) 
         yield f"{errors} of its tests could not measure"
         return
     for row in deciding:
-        is_needed = not needs or row.verdict in ("error", "inconclusive")
+        is_needed = not needs or row.verdict in ("error", "fail", "inconclusive", "not-replicated")
         if row.meets_claim is None and is_needed:
-            cause = "met only the ledger's own threshold" if row.verdict == "pass" else row.verdict
+            cause = _OPEN.get(row.verdict, row.verdict)
             yield f"{row.key}: {cause}"
     for one in report.omitted:
         if one.part == part and (one.core or not needs):

@@ -6,6 +6,8 @@ from typing import Any
 
 import pytest
 
+from cl33.errors import AuditError
+
 # A worker's input holds its place among its machine's workers, and their number, under this key.
 PLACE = "cl33_place"
 
@@ -58,9 +60,18 @@ def share_out(config: pytest.Config) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (cores or 1) // worker[PLACE][1])))
 
 
-def take_a_gpu(config: pytest.Config) -> None:
-    """Makes plain `cuda` mean this worker's share of its machine's GPUs."""
-    if worker := getattr(config, "workerinput", None):
-        import torch
+def missing_gpu(config: pytest.Config, device: str) -> str:
+    """Says why a device cannot be used. Otherwise plain `cuda` now means this worker's GPU."""
+    if device == "cpu":
+        return ""
+    import torch
 
+    from cl33.measure.devices import available_device
+
+    try:  # A device that was asked for has passed this already.
+        available_device(device)
+    except AuditError as error:
+        return f"no GPU that torch can use: {error}" if torch.cuda.device_count() else "no GPU"
+    if worker := getattr(config, "workerinput", None):
         torch.cuda.set_device(worker[PLACE][0] % torch.cuda.device_count())
+    return ""

@@ -11,8 +11,11 @@ from urllib.parse import quote, quote_plus
 from cl33.errors import escaped
 
 _SLASH = r"(?:\\+/?|/|%2F|%5C)"
-# Anybody's home folder, such as the author's in a checkpoint's config.
-_ANY_HOME = rf"(?:\b[a-z](?::|%3A))?{_SLASH}(?:home|Users){_SLASH}(?:(?!{_SLASH})[^\s\"'])+"
+# Anybody's home folder, such as the author's in a checkpoint's config. Its path is absolute.
+_ANY_HOME = (
+    rf"(?<![\w.-])(?:[a-z](?::|%3A))?(?:{_SLASH}[\w.-]+){{0,8}}?"
+    rf"{_SLASH}(?:home|Users){_SLASH}(?:(?!{_SLASH})[^\s\"'])+"
+)
 
 
 def without_folders(value: Any, names: Mapping[Any, str] | None = None) -> Any:

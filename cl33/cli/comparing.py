@@ -43,7 +43,7 @@ def compare(
     resume: Resume = None,
 ) -> None:
     """Give each shared figure's difference with its interval. The first run is the yardstick."""
-    from cl33.audit.embedded import measure_figures, require_claims
+    from cl33.audit.run import measure_figures, require_claims
     from cl33.studies.compare import render as comparison
     from cl33.studies.compare.comparison import compare_runs
     from cl33.studies.compare.sources import Measuring, read_runs, with_group

@@ -36,7 +36,7 @@ def doctor(
     adapter: Adapter = None,
 ) -> None:
     """Say what an audit would measure, and write one file to send us. No long pass is run."""
-    from cl33.audit.facts import versions
+    from cl33.audit.receipt import versions
     from cl33.cli.draft import draft_adapter
     from cl33.measure.devices import available_device, device_name, precision
     from cl33.runtime.bindings import Unbound

@@ -9,14 +9,14 @@ import tomlkit
 import torch
 from safetensors.torch import save
 
-from cl33.audit.embedded import run_entries
+from cl33.audit.run import audit_entries
 from cl33.bundle.checkpoints import ARCHITECTURE
 from cl33.bundle.files import copy_file, read_text, write_text
 from cl33.bundle.manifest import LEDGER, write_manifest
 from cl33.bundle.tokenizer import separator
 from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_CONFIG, TOKENIZER_FILE, Tree
 from cl33.catalogue import STUDIES, claim_or_default
-from cl33.errors import AuditError, Unsupported, first_line
+from cl33.errors import AuditError
 from cl33.models.lm import OperatorLM
 from cl33.publish.card import CARD, NOTES, SCRIPT_NAMES, card_text, citation, is_on_card
 from cl33.publish.model_code import model_code
@@ -60,17 +60,15 @@ def _audited(bundle: Bundle) -> list[Row]:
     """Runs all but the studies, so that no release states a figure that its weights do not give."""
     if differences := bundle.tree.differences():
         raise AuditError(f"{bundle.name}: {differences[0]}; run cl33 freeze first")
-    entries, rows = bundle.ledger.rows, []
+    entries = bundle.ledger.rows
     keys = {key for key in entries if claim_or_default(entries[key].claim).kind not in STUDIES}
-    for case, outcome in run_entries(bundle, keys, "cpu"):
-        if isinstance(outcome, Row) and outcome.verdict not in ("fail", "error"):
-            rows.append(outcome)
-        elif not (isinstance(outcome, Unsupported) and case.claim.optional):
-            cause = outcome.detail if isinstance(outcome, Row) else first_line(outcome)
+    rows = audit_entries(bundle, keys, "cpu").rows
+    for row in rows:
+        if row.verdict in ("fail", "error"):
             raise AuditError(
-                f"{bundle.ledger_path}: rows.{case.key}: {cause}; nothing was exported"
+                f"{bundle.ledger_path}: rows.{row.key}: {row.detail}; nothing was exported"
             )
-    return rows
+    return [row for row in rows if row.verdict != "unmeasured"]
 
 
 def _copy_the_rest(bundle: Bundle, folder: Path) -> None:

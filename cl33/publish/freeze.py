@@ -10,8 +10,7 @@ from typing import Any
 
 import tomlkit
 
-from cl33.audit.cases import Case
-from cl33.audit.embedded import require_claims, run_entries
+from cl33.audit.run import audit_entries, require_claims
 from cl33.bundle.contents import find_weights
 from cl33.bundle.files import parse_toml, read_text, write_text
 from cl33.bundle.ledger import Entry, Ledger, read_ledger
@@ -20,7 +19,7 @@ from cl33.bundle.printed import printed_like
 from cl33.bundle.release import folder_name, has_release_names
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import Tree
-from cl33.errors import AuditError, UnmetAssumption, Unsupported, first_line
+from cl33.errors import AuditError, UnmetAssumption
 from cl33.publish.template import add_probe, ledger_text, new_ledger, revision_ledger
 from cl33.report.schema import Row
 from cl33.runtime.bundle import Bundle
@@ -68,10 +67,10 @@ def freeze(
         outcomes = _measure(bundle, {key for key in due if key in document["rows"]}, device, claims)
         for key in due:
             entry = ledger.rows[key]
-            outcome = outcomes.get(key, Unsupported("its `of` is a list, which has one figure"))
-            if isinstance(outcome, AuditError):
+            outcome = outcomes.get(key, "its `of` is a list, which has one figure")
+            if isinstance(outcome, str):
                 changes += [f"{key}: left as it is: {outcome}"] * (not is_derived)
-            elif (figure := _printed(bundle, *outcome)) != entry.printed:
+            elif (figure := _printed(entry, outcome)) != entry.printed:
                 before = (
                     f"{entry.printed} → " if entry.printed and (path.exists() or restate) else ""
                 )
@@ -117,46 +116,32 @@ def _pin_hub_models(bundle: Bundle, document: Any) -> list[str]:
 
 def _measure(
     bundle: Bundle, keys: set[str], device: str, claims: Sequence[Path]
-) -> dict[str, tuple[Case, Row] | AuditError]:
+) -> dict[str, Row | str]:
     """Returns each entry's result, or the reason why it has none."""
-    if not keys:
-        return {}
-    if device != "cpu":
-        from cl33.measure.devices import available_device
-
-        available_device(device)
     no_test = "no test has the claim {}; name the folder with its test after the bundle's"
-    figures: dict[str, tuple[Case, Row] | AuditError] = {
-        key: Unsupported(no_test.format(bundle.ledger.rows[key].claim)) for key in keys
+    found: dict[str, Row | str] = {
+        key: no_test.format(bundle.ledger.rows[key].claim) for key in keys
     }
-    try:
-        outcomes = run_entries(bundle, keys, device, claims)
-    finally:
-        bundle.unload_all_but()  # Windows cannot replace a file that is still memory-mapped.
-    for case, outcome in outcomes:
-        if case.variant:
-            figures[case.key] = Unsupported("its test is parametrised, so it has several figures")
-        elif isinstance(outcome, Unsupported | UnmetAssumption):
-            figures[case.key] = outcome
-        elif isinstance(outcome, Row):
-            figures[case.key] = case, outcome
-        elif isinstance(outcome, AuditError):
-            if not (case.entry.slice and bundle.ledger.slices[case.entry.slice].wikitext):
-                raise outcome
-            figures[case.key] = outcome  # WikiText needs a download, which the rest does not.
+    for row in audit_entries(bundle, keys, device, claims).rows if keys else ():
+        # WikiText needs a download, which the rest does not.
+        is_wikitext = row.slice and bundle.ledger.slices[row.slice].wikitext
+        if row.variant:
+            found[row.key] = "its test is parametrised, so it has several figures"
+        elif row.measured is not None:
+            found[row.key] = row
+        elif row.is_unsupported or row.raised == UnmetAssumption.__name__ or is_wikitext:
+            found[row.key] = row.detail
         else:
-            cause = f"{type(outcome).__name__}: {first_line(outcome)}"
-            raise AuditError(f"{bundle.ledger_path}: rows.{case.key}: {cause}") from outcome
-    return figures
+            raise AuditError(f"rows.{row.key}: {row.detail}; nothing was frozen")
+    return found
 
 
-def _printed(bundle: Bundle, case: Case, row: Row) -> str:
-    if row.measured is None:
-        raise AuditError(f"{bundle.ledger_path}: rows.{case.key}: {row.detail}; nothing was frozen")
-    if (stated := case.entry.printed) and not case.entry.is_frozen_figure:
+def _printed(entry: Entry, row: Row) -> str:
+    assert row.measured is not None
+    if (stated := entry.printed) and not entry.is_frozen_figure:
         is_met = row.verdict in ("pass", "reported")
-        return stated if is_met else printed_like(row.measured, stated, case.entry.digits)
-    decimals = DECIMALS.get(row.unit) if case.claim.decimals is None else case.claim.decimals
+        return stated if is_met else printed_like(row.measured, stated, entry.digits)
+    decimals = DECIMALS.get(row.unit) if row.decimals is None else row.decimals
     if decimals is None:
         magnitude = math.floor(math.log10(abs(row.measured) or 0.1))
         decimals = max(0, SIGNIFICANT_DIGITS - 1 - magnitude)

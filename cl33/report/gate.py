@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from cl33.bundle.damage import WEIGHT_SUFFIXES
@@ -11,20 +10,14 @@ from cl33.catalogue import MEASURING, STUDIES
 from cl33.errors import AuditError
 from cl33.report.drift import ABSOLUTE_DRIFT
 from cl33.report.files import read_report
-from cl33.report.notation import figure_text
-from cl33.report.schema import Report, Row, SliceFacts
+from cl33.report.notation import figure_text, visible
+from cl33.report.schema import Comparison, Report, Row, SliceFacts
 
 SLICE_FILES = (".npy", ".npz")
 # A figure that was the paper's, or our threshold, must not quietly become the bundle's own.
 BASIS_STRENGTH = {"frozen": 0, "ours": 1, "arithmetic": 2, "paper": 2}
-
-
-@dataclass
-class Comparison:
-    regressions: dict[str, str] = field(default_factory=dict)  # By the result's id.
-    changes: list[str] = field(default_factory=list)  # These are shown, and fail nothing.
-    not_compared: list[str] = field(default_factory=list)
-    compared: int = 0  # The measured figures that both runs have.
+DEVICES_AGREE = "devices-agree"
+TRAINS_A_PROBE = "control.refit"  # Training takes another path on another device.
 
 
 def read_baseline(path: Path, ledger_name: str) -> Report:
@@ -41,6 +34,25 @@ def read_baseline(path: Path, ledger_name: str) -> Report:
     return baseline
 
 
+def with_regression(row: Row, slices: Mapping[str, SliceFacts], baseline: Report) -> Row:
+    """Returns the result as a failure if it has regressed. An error stays an error."""
+    before = next((one for one in baseline.rows if one.id == row.id), None)
+    if not (found := visible(regression(before, row, baseline.slices, slices) if before else "")):
+        return row
+    detail = "; ".join(filter(None, (row.detail, f"regression: {found}")))
+    verdict = "error" if row.verdict == "error" else "fail"
+    return row.model_copy(update={"verdict": verdict, "detail": detail, "regression": found})
+
+
+def failures_without_a_test(report: Report) -> dict[str, str]:
+    """Returns what fails the gate and has no failed test of its own, such as a deleted entry."""
+    comparison = report.comparison or Comparison()
+    if not (comparison.regressions or comparison.compared):
+        return {"baseline": "no figure of this run could be compared with the baseline"}
+    failed, found = {row.id for row in report.rows if row.regression}, comparison.regressions
+    return {name: f"regression: {name}: {found[name]}" for name in found if name not in failed}
+
+
 def compare(old: Report, new: Report, core: Mapping[str, bool]) -> Comparison:
     """`core` has each key of the ledger as it is now, and says whether `-m core` selects it."""
     result = Comparison()
@@ -49,20 +61,23 @@ def compare(old: Report, new: Report, core: Mapping[str, bool]) -> Comparison:
         if after := rows.pop(before.id, None):
             both_measured = before.measured is not None and after.measured is not None
             result.compared += both_measured and before.kind in MEASURING
-            if found := regression(before, after, old.slices, new.slices):
+            if found := after.regression or regression(before, after, old.slices, new.slices):
                 result.regressions[before.id] = found
+                drift = min(before.drift, after.drift)
+                if both_measured and figure_gap(before, after) > drift:
+                    result.moved[before.id] = before.measured or 0.0, drift
             elif before.verdict != after.verdict:
                 result.changes.append(f"{before.id}: {before.verdict} → {after.verdict}")
             elif before.expected != after.expected:
                 result.changes.append(f"{before.id}: expected {before.expected} → {after.expected}")
-        elif before.key not in core:
+        elif before.key not in {*core, DEVICES_AGREE}:
             # The paper's figures say nothing about our own model, so its ledger may lose them.
             is_misplaced = before.basis == "paper" and old.bundle.name == REFERENCE
             if before.verdict == "unmeasured" or is_misplaced:
                 result.changes.append(f"{before.id}: no longer in the ledger")
             else:
                 result.regressions[before.id] = f"{before.verdict} → missing from the ledger"
-        elif before.core and not core[before.key]:
+        elif before.core and not core.get(before.key, True):
             result.regressions[before.id] = "no longer part of the core audit"
         else:
             result.not_compared.append(before.id)
@@ -77,9 +92,40 @@ def compare(old: Report, new: Report, core: Mapping[str, bool]) -> Comparison:
         line = f"the weights differ from the baseline's ({', '.join(weights)})"
         if result.regressions and is_another_model(old, new.bundle.files):
             line += ", and so do the slices; if that is intended, write a new baseline"
-            return Comparison({"another model": line}, compared=result.compared)
+            return Comparison(regressions={"another model": line}, compared=result.compared)
         result.changes.insert(0, line)
     return result
+
+
+def device_agreement(rows: list[Row]) -> Row | None:
+    """Judges the largest gap, in drift tolerances. Returns None if no figure has both devices."""
+    measured = [row for row in rows if row.measured is not None and row.claim != TRAINS_A_PROBE]
+    on_cpu = {(row.key, row.variant): row for row in measured if row.device == "cpu"}
+    gaps = {
+        row.id: figure_gap(twin, row) / max(min(twin.drift, row.drift), 1e-12)
+        for row in measured
+        if row.device != "cpu" and (twin := on_cpu.get((row.key, row.variant)))
+    }
+    if not gaps:
+        return None
+    worst = max(gaps, key=gaps.__getitem__)
+    apart = f"{worst} is {gaps[worst]:.3g} drift tolerances from the CPU's figure"
+    return Row(
+        id=f"{DEVICES_AGREE}-cpu",
+        key=DEVICES_AGREE,
+        claim="integrity.devices_agree",
+        label="GPU against CPU",
+        kind="integrity",
+        statement="A GPU gives the figures that the CPU gives.",
+        verdict="pass" if gaps[worst] <= 1 else "fail",
+        measured=float(f"{gaps[worst]:.3g}"),
+        expected="≤ 1",
+        high=1,
+        unit="gap",
+        drift=1,
+        source=f"the largest gap among {len(gaps)} figures, in drift tolerances",
+        detail="" if gaps[worst] <= 1 else f"{apart}: suspect this machine or cl33, not the model",
+    )
 
 
 def changed_files(old: Report, hashes: Mapping[str, str], suffixes: tuple[str, ...]) -> list[str]:
@@ -130,6 +176,9 @@ def _other_subject(
 def _worse_verdict(old: Row, new: Row) -> list[str]:
     # A check that cannot fail is no pass. If a wider range made it so, `_looser_entry` objects.
     lost_pass = old.verdict == "pass" and new.verdict != "pass" and not new.cannot_fail
+    # Up to release 0.4, a test passed under a ledger's looser threshold. Now it is an xfail.
+    if new.verdict == "not-replicated" and new.claimed not in ("", new.expected):
+        lost_pass &= bool(old.claimed and old.meets_claim)
     if lost_pass or (old.measured is not None and new.measured is None):
         return [f"{old.verdict} → {new.verdict}"]
     if new.on_miss and new.on_miss != old.on_miss:

@@ -60,6 +60,7 @@ class Row(BaseModel):
         default=None, description="The figure at each sequence length."
     )
     unit: str = "number"
+    decimals: int | None = Field(default=None, description="Those that `cl33 freeze` writes.")
     drift: Finite = Field(default=0, description="How far it may move before --baseline objects.")
     on_miss: str | None = None
     fail_below: Finite | None = None
@@ -72,6 +73,8 @@ class Row(BaseModel):
     source: str = ""
     reason: str = ""
     detail: str = Field("", description="The cause of any verdict but a pass.")
+    raised: str = Field("", description="The exception that kept the test from an answer.")
+    regression: str = Field("", description="How the result is worse than the baseline's.")
     caution: str = ""
     part: str = Field(default="", description='The part of the paper, such as "Claim 1".')
     statement: str = Field(default="", description="The claim in one sentence.")
@@ -87,6 +90,11 @@ class Row(BaseModel):
     by_row: ByRow | None = Field(
         default=None, description="The sums behind the figure, by which `cl33 compare` pairs it."
     )
+
+    @property
+    def is_unsupported(self) -> bool:
+        """Whether the model lacks the part that the test is about."""
+        return self.raised in ("Unsupported", "NoRecord")
 
     @property
     def is_threshold(self) -> bool:
@@ -183,6 +191,20 @@ class ClaimSummary(BaseModel):
     )
 
 
+class Comparison(BaseModel):
+    """What `--baseline` found. Results are named by their ids."""
+
+    baseline: str = Field(default="", description="The file's name.")
+    compared: int = Field(default=0, description="The measured figures that both runs have.")
+    regressions: dict[str, str] = {}
+    moved: dict[str, tuple[Finite, Finite]] = Field(
+        default={}, description="Each figure that moved too far: what it was, and the tolerance."
+    )
+    changes: list[str] = Field(default=[], description="These fail nothing.")
+    not_compared: list[str] = []
+    accept: str = Field(default="", description="The command that writes the baseline again.")
+
+
 class Report(BaseModel):
     """The receipt of one run."""
 
@@ -195,6 +217,7 @@ class Report(BaseModel):
     paper: str = Field(default="", description="The paper that the ledger names, if any.")
     preview: bool = Field(default=False, description="Its figures are of a sample, by `--quick`.")
     rows: list[Row]
+    comparison: Comparison | None = None
     coverage: list[CoverageEntry] = []
     training_controls: TrainingControls | None = Field(
         default=None, description="Recorded small-scale results of ours. Not measured in this run."

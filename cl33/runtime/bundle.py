@@ -72,6 +72,8 @@ class Bundle:
     @cached_property
     def ledger_sha256(self) -> str:
         """The hash of the ledger's text, in which line endings do not count."""
+        if not self.ledger_path.is_file():  # `cl33 freeze` has yet to write it.
+            return ""
         return hashlib.sha256(read_text(self.ledger_path).encode()).hexdigest()
 
     @property
@@ -161,7 +163,7 @@ class Bundle:
         return overlap_caution(rows, list(others.values()))
 
     def provenance(self) -> Provenance:
-        done = Provenance(self.tree.found, self.slices)
+        done = Provenance(self.tree.found)
         for (checkpoint, _), subject in self.subjects.items():
             done.add(subject)
             if subject.weights.training:

@@ -1,11 +1,27 @@
 """A cache of results and of errors, so that fifty claims do not each repeat a failing load."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from cl33.errors import AuditError
 
 T = TypeVar("T")
+_uncached_blocks: list[None] = []
+
+
+@contextmanager
+def uncached() -> Iterator[None]:
+    """Inside it, no measurement comes from a cache or goes into one. Models stay loaded."""
+    _uncached_blocks.append(None)
+    try:
+        yield
+    finally:
+        _uncached_blocks.pop()
+
+
+def is_caching() -> bool:
+    return not _uncached_blocks
 
 
 class Memo(dict[Hashable, Any]):

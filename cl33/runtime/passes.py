@@ -18,7 +18,7 @@ from cl33.errors import AuditError
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import device_name, precision, use_true_fp32
 from cl33.measure.figure import Sums
-from cl33.runtime.memo import Memo
+from cl33.runtime.memo import Memo, is_caching
 from cl33.runtime.sums import RowSums
 from cl33.runtime.weights import Weights
 
@@ -33,19 +33,24 @@ class Passes:
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self.results = Memo()
+        self._results = Memo()
         self.planned: dict[str, set[str]] = {}  # The cuts that will be asked for, by slice name.
         self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
         self.notes: dict[str, None] = {}
         self.cut_hashes: dict[tuple[Slice, str], str] = {}  # What `examine` gave for users' cuts.
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
+    @property
+    def results(self) -> Memo:
+        return self._results if is_caching() else Memo()
+
     def of(self, rows: Slice, work: str) -> RowSums:
         """Returns the per-row sums so far. `work` names the pass: a cut, or DECODING + a cut."""
         return self.results.once((rows, work), lambda: self._open_sums(rows, work))
 
     def _open_sums(self, rows: Slice, work: str) -> RowSums:
-        weights, folder = self.weights, None if UNNAMED in work else self.weights.settings.resume
+        weights = self.weights
+        folder = weights.settings.resume if is_caching() and UNNAMED not in work else None
         # --quick stores its rows under the whole slice's key, so that the full run can reuse them.
         whole, places = rows.sample_of if rows.sample_of and work in _ROW_BY_ROW else (rows, None)
         key = self._resume_key(whole, work) if folder else {}

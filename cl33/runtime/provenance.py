@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from cl33.bundle.slices import Slice
-
 if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
 
@@ -12,12 +10,11 @@ if TYPE_CHECKING:
 @dataclass
 class Provenance:
     files: dict[str, str]  # The hash of each file that was read.
-    slices: dict[str, Slice]
     bindings: dict[str, list[str]] = field(default_factory=dict)
     training: dict[str, dict[str, Any]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
     resumed: dict[str, list[int]] = field(default_factory=dict)
-    outputs: dict[str, str] = field(default_factory=dict)  # What the release's scripts printed.
+    witness: dict[str, str] = field(default_factory=dict)  # What the release's scripts printed.
     protocol: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -32,9 +29,9 @@ class Provenance:
             if pinned := subject.weights.pinned:
                 found = pinned.verified
                 self.files = self.files | {f"{pinned.repository}/{found.file}": found.sha256}
-        self.notes += subject.passes.notes
+        self.notes |= subject.passes.notes
         for script in subject.weights.scripts.values():
-            self.outputs |= script.outputs
+            self.witness |= script.outputs
         self.resumed |= subject.passes.resumed
         self.protocol = {
             "perplexity": "rows of T + 1 ids score T tokens; nats are summed in float64",

@@ -33,7 +33,9 @@ from cl33.measure.scoring import SWAP, Score, Scorer
 from cl33.models.probe import Probe
 from cl33.record import Edit, Record, RecordedText
 from cl33.runtime.bindings import Unbound
+from cl33.runtime.memo import is_caching
 from cl33.runtime.passes import DECODING, Passes
+from cl33.runtime.sums import RowSums
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
 from cl33.runtime.weights import Weights
 
@@ -116,7 +118,8 @@ class Subject:
     def plan(self, *cuts: str | Edit) -> None:
         """Adds cuts to the next pass over this slice, so that they share the native pass."""
         names = (cut for cut in cuts if isinstance(cut, str))  # A bare function gets its own pass.
-        self.passes.planned.setdefault(self.slice.name, set()).update(names)
+        if is_caching():
+            self.passes.planned.setdefault(self.slice.name, set()).update(names)
 
     def score(self, cut: str | Edit = NATIVE) -> Score:
         """Measures next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
@@ -197,38 +200,39 @@ class Subject:
             raise IntegrityError(f"{rows.name}: rows of one id have no next token to score")
         if objection := self.weights.objection(rows, decodes=False):
             raise objection
-        if passes.of(rows, self._usable(cut)).missing():
+        sums = {cut: passes.of(rows, self._usable(cut))}
+        if sums[cut].missing():
             self.require_assumptions()
-            cuts = {cut}
-            for planned in passes.planned.pop(rows.name, ()):
+            for planned in passes.planned.pop(rows.name, ()) if is_caching() else ():
                 with suppress(Exception):  # It is raised again when that cut is requested.
-                    cuts.add(self._usable(planned))
-            self._score_pass(cuts)
-        return passes.of(rows, cut).table()
+                    name = self._usable(planned)
+                    sums[name] = passes.of(rows, name)
+            self._score_pass(sums, cut)
+        return sums[cut].table()
 
-    def _score_pass(self, cuts: set[str]) -> None:
+    def _score_pass(self, sums: dict[str, RowSums], wanted: str) -> None:
         """Scores all the cuts batch by batch. A cut that fails does not stop the others."""
         passes, rows = self.passes, self.slice
         scorer = Scorer(self.model, self.ids, self.device, self.weights.modules)
-        sound = [cut for cut in sorted(cuts) if not passes.results.failed((rows, cut))]
-        missing = {cut: passes.of(rows, cut).missing() for cut in sound}
+        missing = {cut: sums[cut].missing() for cut in sorted(sums)}
+        failures: dict[str, Exception] = {}
 
         def step(batch: list[int]) -> str:
             due = [cut for cut in missing if not missing[cut].isdisjoint(batch)]
             for cut, result in scorer.nats(batch, due).items():
                 if isinstance(result, Exception):
-                    passes.results[rows, cut] = result
+                    passes.results[rows, cut] = failures[cut] = result
                     del missing[cut]
                 else:
-                    passes.of(rows, cut).add(batch, result)
-            shown = [
-                cut for cut in (NATIVE, OPS_OFF) if cut in missing and passes.of(rows, cut).done
-            ]
-            nats = {cut: passes.of(rows, cut).mean[0] / (rows.ids.shape[1] - 1) for cut in shown}
+                    sums[cut].add(batch, result)
+            shown = [cut for cut in (NATIVE, OPS_OFF) if cut in missing and sums[cut].done]
+            nats = {cut: sums[cut].mean[0] / (rows.ids.shape[1] - 1) for cut in shown}
             return ", ".join(f"{cut} perplexity {np.exp(min(nats[cut], 700)):.4g}" for cut in shown)
 
         label = ", ".join(missing) if len(missing) < 4 else f"{len(missing)} cuts"
         passes.run(rows, set().union(*missing.values()), label, step)
+        if wanted in failures:
+            raise failures[wanted]
 
     def decode(self, cut: str | Edit = NATIVE) -> Decoding:
         """Runs the probe on the record, under a cut, to predict the token at each position."""

@@ -13,7 +13,7 @@ import torch
 from execnet import XSpec
 
 from cl33.audit import workers
-from cl33.audit.device_agreement import agreement_row
+from cl33.report.gate import device_agreement
 from cl33.report.schema import Row
 from tests.support import ROOT, audit, own_claim, run_pytest
 
@@ -143,6 +143,7 @@ def test_each_machine_shares_out_its_own_cores_and_gpus(monkeypatch):
     specs = [XSpec(one) for one in ("ssh=a@big", "ssh=small", "ssh=-p 22 b@big", "ssh=big")]
     taken, threads = [], []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr("cl33.measure.devices.available_device", torch.device)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
     for spec in specs:
@@ -155,7 +156,7 @@ def test_each_machine_shares_out_its_own_cores_and_gpus(monkeypatch):
         )
         workers.pytest_configure_node(worker)
         workers.share_out(worker)
-        workers.take_a_gpu(worker)
+        assert not workers.missing_gpu(worker, "cuda")
         threads.append(os.environ["OMP_NUM_THREADS"])
     assert (taken, threads) == ([0, 0, 1, 0], ["4", "12", "4", "4"])
 
@@ -167,8 +168,8 @@ def test_one_row_states_the_agreement_of_two_devices(tiny):
         changes = [{"id": row.id.replace("-cpu", "-cuda"), "device": "cuda"} for row in on_cpu]
         twins = [row.model_copy(update=one) for row, one in zip(on_cpu, changes, strict=True)]
         next(row for row in twins if row.id == "native-cuda").measured *= factor
-        return agreement_row(on_cpu + twins)
+        return device_agreement(on_cpu + twins)
 
-    assert agreement_row(on_cpu) is None
+    assert device_agreement(on_cpu) is None
     assert (beside(1.0005).verdict, beside(1.0005).measured) == ("pass", pytest.approx(0.5, 0.1))
     assert beside(1.002).verdict == "fail" and "native-cuda" in beside(1.002).detail

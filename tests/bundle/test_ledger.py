@@ -108,3 +108,20 @@ def test_the_pins_rebuild_the_releases_manifest_byte_for_byte():
 def test_a_figure_is_restated_in_the_style_of_the_old_one(value, example, digits, printed):
     assert printed_like(value, example, digits) == printed
     assert read_printed(printed, digits).low <= value <= read_printed(printed, digits).high
+
+
+@pytest.mark.parametrize(
+    ("text", "low", "high"),
+    [
+        ("236–237M", 235.5e6, 237.5e6),
+        ("236M - 237M", 235.5e6, 237.5e6),
+        ("900k–1.2M", 899.5e3, 1.25e6),
+        ("80–90%", 0.795, 0.905),
+        ("80-90 %", 0.795, 0.905),
+        ("1.19–1.22×", 1.185, 1.225),
+    ],
+)
+def test_a_scale_applies_to_both_ends_of_a_range(text, low, high):
+    assert read_printed(text)[1:] == pytest.approx((low, high))
+
+

@@ -5,7 +5,6 @@ import math
 
 from cl33.api import Figure, open_bundle
 from cl33.audit.assertions import Expected
-from cl33.audit.plan import Plan
 from cl33.audit.results import result_of
 from cl33.audit.state import State
 from cl33.bundle.ledger import published_release
@@ -21,14 +20,17 @@ def released():
     return json.loads((ROOT / "tests" / "released" / "report-0.1.0.json").read_text("utf-8"))
 
 
-def judged(case, figure, claimed=None):
+def judged(case, figure):
     """Returns the result of a test that compares this figure, or that raises it."""
-    expected = Expected(case)
-    if isinstance(figure, BaseException):
-        return result_of(expected, figure, figure)
-    expected.claimed = claimed or case.claim.threshold
-    expected.record(figure)
-    return result_of(expected, None if expected.is_met() else AssertionError())
+    expected, error = Expected(case), figure
+    if not isinstance(figure, BaseException):
+        if limit := case.claim.threshold:
+            expected.record(figure)
+            expected.bounds.append((limit, held := limit.covers(figure, figure)))
+        else:
+            held = figure == expected
+        error = None if held else AssertionError()
+    return result_of(expected, judged, error, is_preview=False)
 
 
 def published(**figures):
@@ -38,7 +40,7 @@ def published(**figures):
     """
     state, rows = State(open_bundle("published"), ["cpu"]), []
     for case in state.cases:
-        low, high = (case.held_to(case.claim.threshold) or (0, 0))[:2]
+        low, high = (case.held_to(case.claim.threshold, case.claim.unit) or (0, 0))[:2]
         met = 1.1 * low if math.isinf(high) else 0 if math.isinf(low) else (low + high) / 2
         figure = figures.get(case.key, met)
         if isinstance(figure, int | float):
@@ -58,7 +60,7 @@ def published(**figures):
         bundle=bundle,
         rows=rows,
         paper=state.bundle.ledger.paper.citation,
-        needs=Plan.of(state, []).needs,
+        needs=state.plan({}).needs,
     )
     return report.model_dump(mode="json") | {"environment": {"torch": "2.13.0"}}
 

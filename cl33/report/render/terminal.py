@@ -5,26 +5,23 @@ import textwrap
 from rich.cells import cell_len, set_cell_size
 
 from cl33.catalogue import CLAIM_1, GRID, STUDIES
-from cl33.report.gate import Comparison
 from cl33.report.notation import visible
 from cl33.report.render import controls, words
 from cl33.report.render.findings import Finding, claim_blocks, studies
-from cl33.report.schema import Report
+from cl33.report.schema import Comparison, Report
 
 WIDTH = 100
 # Without -v, no more notes than this are shown.
 FEW_NOTES = 5
 
 
-def report_lines(
-    report: Report, verbose: bool = False, comparison: Comparison | None = None
-) -> list[str]:
+def report_lines(report: Report, verbose: bool = False) -> list[str]:
     notes = words.explanations(report, "caution", "inconclusive") + words.remarks(report)
     if verbose or report.is_selection:
         notes += words.explanations(report, "not-replicated", "unmeasured", "reported")
     if not verbose and len(notes) > FEW_NOTES:
         notes[FEW_NOTES:] = [f"Other notes: {len(notes) - FEW_NOTES}, which -v shows."]
-    ending = [*_comparison_lines(comparison), *_packed(notes + _counts(report, verbose))]
+    ending = [*_comparison_lines(report.comparison), *_packed(notes + _counts(report, verbose))]
     ending += [*words.failures(report), words.outcome(report)]
     paper = _wrapped(words.whose_claims(report)) if report.paper or verbose else []
     blocks = [[words.which_weights(report), *paper], *(_tables(report) if verbose else ())]

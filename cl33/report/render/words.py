@@ -76,13 +76,18 @@ def claim_verdict(summary: ClaimSummary) -> str:
 
 
 def outcome(report: Report) -> str:
-    """Says why the run failed, or that it was a preview. A run that passed needs no last word."""
+    """Says why the run failed, or why it did not though a claim has not passed."""
     count = Counter(row.verdict for row in report.rows)
     causes = [f"{counted(count['fail'], 'test')} failed"] * bool(count["fail"])
     causes += [f"{counted(count['error'], 'test')} could not measure"] * bool(count["error"])
     if not report.ok:
         return f"The run did not pass: {', and '.join(causes or report.problems[:1])}."
-    return "PREVIEW: these figures are of a few rows. Run without --quick." * report.preview
+    if report.preview:
+        return "PREVIEW: these figures are of a few rows. Run without --quick."
+    verdicts = {one.verdict for one in report.summary}
+    why = ["a FAIL is a declared miss"] * ("does not hold" in verdicts)
+    why += ["NOT SETTLED is no failed test"] * ("not settled" in verdicts)
+    return f"The run exits 0, as {' and '.join(why)}; --strict would fail it." * bool(why)
 
 
 def tallies(report: Report) -> list[str]:
