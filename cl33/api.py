@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from cl33.bundle import peer as peers
     from cl33.measure import rounding
     from cl33.measure.decoding import Decoding
+    from cl33.oplm.record import Record
     from cl33.publish.freeze import freeze
-    from cl33.record import Record
     from cl33.runtime import sizes
     from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
@@ -70,7 +70,7 @@ __all__ = [
 
 _HOMES = {
     "Decoding": "cl33.measure.decoding",
-    "Record": "cl33.record",
+    "Record": "cl33.oplm.record",
     "Subject": "cl33.runtime.subject",
     "Witness": "cl33.runtime.second_witness",
     "freeze": "cl33.publish.freeze",

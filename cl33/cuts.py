@@ -67,7 +67,7 @@ def cut(name: str) -> Callable[[Registered], Registered]:
     """Registers a function from record to record, so that its name can stand in a ledger."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise AuditError(f'a cut needs a name of letters, digits and _, as in @cut("mine"): {name}')
-    if name == "swap" or (find_cut(name) and name not in _USERS):
+    if name == "swap" or is_built_in(name):
         raise AuditError(f"{name} is a built-in cut; give yours another name")
 
     def register(function: Registered) -> Registered:
@@ -109,6 +109,10 @@ def find_cut(name: str) -> Cut | None:
             return Cut(name, f"{part[2]} zeroed", edit="zero", module=part[2])
         return Cut(name, f"{part[2]} at its mean", edit="mean", module=part[2])
     return CUTS.get(name) or _USERS.get(name)
+
+
+def is_built_in(name: str) -> bool:
+    return name not in _USERS and find_cut(name) is not None
 
 
 def cut_named(name: str) -> Cut:

@@ -22,7 +22,7 @@ from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File
 from cl33.cli import main
 from cl33.models.config import LMConfig
-from cl33.models.lm import OperatorLM
+from cl33.models.designs import OperatorLM
 from cl33.publish.freeze import freeze
 from cl33.runtime.subject import Subject
 from cl33.train.probe import save_probe, train_probe
@@ -123,6 +123,16 @@ def tiny_model(seed=0, steps=0):
             loss.backward()
             optimiser.step()
     return model.eval().requires_grad_(False)
+
+
+def through_its_parts(monkeypatch):
+    """Makes our model's pass call `emit` and `read`, so that a test can plant a fault in them."""
+
+    def forward(model, ids, edit=None):
+        record = model.emit(ids)
+        return model.head(model.read(edit(record) if edit else record))
+
+    monkeypatch.setattr(OperatorLM, "forward", forward)
 
 
 def build_tiny(folder, seed=0, sound=False):

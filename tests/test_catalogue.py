@@ -164,7 +164,7 @@ HOOK = "model.readout.register_forward_hook(lambda module, inputs, output: 0.5 *
     [
         (HOOK, "undo.remove()", None),
         (HOOK, "", "a hook on model.readout"),
-        ("model.head_bias.data[:9].add_(5)", "", "model.head_bias"),
+        ("model.lm_head.bias.data[:9].add_(5)", "", "model.lm_head.bias"),
         ("probe.output.bias.data[:9].add_(50)", "", "probe.output.bias"),
         ("torch.nn.modules.module.register_module_forward_hook(lambda *_: None)", "", "global"),
     ],

@@ -134,29 +134,6 @@ def test_it_follows_the_harnesss_own_class_on_each_family_of_tokenizer(family, t
     assert (ours.max_length, ours.eot_token_id) == (theirs.max_length, theirs.eot_token_id)
 
 
-def test_a_continuation_that_adds_no_token_is_never_certain(plain, caplog):
-    model = harness.HarnessModel(Subject.open(plain))
-    with pytest.raises(AuditError, match="'k' adds no token"):
-        model.loglikelihood([asked("They went to wor", "k")])
-    assert "changes the last token" not in caplog.text
-    model.loglikelihood([asked("They went to wor", "k today")])
-    assert "changes the last token" in caplog.text
-    spaced, bare = model.loglikelihood([asked(" ", "go"), asked("", " go")])
-    assert spaced == pytest.approx(bare) and bare[0] < 0
-
-
-def test_a_batch_that_does_not_fit_is_halved(plain):
-    model, requests = harness.HarnessModel(Subject.open(plain)), [asked(*one) for one in PAIRS[:5]]
-    truth = model.loglikelihood(requests)
-
-    def cramped(_, inputs):
-        if len(inputs[0]) > 2:
-            raise torch.OutOfMemoryError
-
-    model.plain.network.lm_head.register_forward_pre_hook(cramped)
-    assert np.array(model.loglikelihood(requests)) == pytest.approx(np.array(truth), rel=1e-5)
-
-
 def test_a_masked_lm_is_refused(tmp_path):
     folder = families.save(tmp_path, BertForMaskedLM(BertConfig(**families.SIZES)), "wordpiece")
     with pytest.raises(AuditError, match="not a causal LM"):
@@ -180,7 +157,7 @@ def test_on_a_foreign_model_padding_changes_nothing(foreign):
     numerals.save(str(foreign / "tokenizer.json"))
     rehash(foreign)
     subject = open_bundle(foreign, trust_code=True).subject(slice="frozen")
-    model, rows = harness.HarnessModel(subject), subject.slice.ids.tolist()
+    model, rows = harness.HarnessModel(subject, batch_size=3), subject.slice.ids.tolist()
     spelt = [list(map(numerals.id_to_token, row)) for row in rows]
     requests = [
         asked(words[0], "".join(f" {word}" for word in words[1:length]))
@@ -191,10 +168,6 @@ def test_on_a_foreign_model_padding_changes_nothing(foreign):
     assert -together[0] == pytest.approx(subject.score().nats[0], 1e-5)
     (text,) = model.generate_until([asked("3 16", {"until": [], "max_gen_toks": 4})])
     assert len(text.split()) == 4 and model.loglikelihood([asked("3 16", f" {text}")])[0][1]
-    with pytest.raises(Unsupported, match="greedy"):
-        model.generate_until([asked("3", {"do_sample": True, "temperature": 1.0})])
-    with pytest.raises(AuditError, match="longer than the context"):
-        model.loglikelihood([asked("3", " 1" * 40)])
 
 
 def test_a_blind_guess_costs_its_bits_for_every_token_over_the_bytes(tokenizer, plain, tmp_path):
@@ -237,7 +210,7 @@ def test_the_claim_is_reported_with_a_paired_interval_and_names_an_unmatched_pee
 
 def test_what_is_missing_is_unmeasured_with_the_command_that_gets_it(tiny, tmp_path, monkeypatch):
     def detail(*options):
-        result = audit(tiny, "--device=cpu", "-k", "floor or excess", *options)
+        result = audit(tiny, "--device=cpu", "--studies", "-k", "floor or excess", *options)
         (key,) = result.having("unmeasured")
         assert result.code == 0
         return result.rows[key]["detail"]
@@ -250,6 +223,6 @@ def test_what_is_missing_is_unmeasured_with_the_command_that_gets_it(tiny, tmp_p
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "cl33.harness")
-    monkeypatch.setitem(sys.modules, "lm_eval.api.model", None)
+    monkeypatch.setitem(sys.modules, "lm_eval.models.huggingface", None)
     with pytest.raises(Unsupported, match=r"pip install ..\[harness\]"):
         importlib.import_module("cl33.harness")

@@ -82,8 +82,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if not _studies_are_wanted(test):
         gated = {row.key for row in state.baseline.rows} if state.baseline else set()
         state.unrequested |= {case.key for case in cases if case.is_study} - gated
-    # Every claim needs this fixture, also one that does not ask for it.
-    metafunc.fixturenames[:0] = {"claim_case"} - set(metafunc.fixturenames)
     wanted = [_parameter(case) for case in cases if case.key not in state.unrequested]
     metafunc.parametrize("claim_case", wanted, indirect=True)
 

@@ -28,8 +28,8 @@ PASSAGE_TOKENS = 192
 
 
 def expected_by(item: pytest.Item) -> Expected:
-    case = item_case(item)
-    assert case
+    if not (case := item_case(item)):
+        raise AuditError(f"{item.name}: it takes a claim's fixture, so it needs @claim")
     return item.stash.setdefault(_EXPECTED, Expected(case))
 
 
@@ -38,8 +38,12 @@ def bundle(pytestconfig: pytest.Config) -> Bundle:
     return pytestconfig.stash[STATE].bundle
 
 
-@pytest.fixture
-def claim_case(request: pytest.FixtureRequest) -> Iterator[Case]:
+@pytest.fixture(autouse=True)
+def claim_case(request: pytest.FixtureRequest) -> Iterator[Case | None]:
+    """The ledger's entry and the device. A test that is no claim has neither."""
+    if not item_case(request.node):
+        yield None
+        return
     expected = expected_by(request.node)
     case, bundle = expected.case, request.config.stash[STATE].bundle
     with ExitStack() as stack:

@@ -118,8 +118,7 @@ def pytest_runtest_makereport(
         return report
     row = progress.row
     if call.excinfo and row and report.when != "teardown":
-        if row.verdict == "error" or row.raised or row.regression:
-            _withdraw_xfail(report, row)
+        _withdraw_xfail(report, row)
         if row.verdict == "error":  # pytest says "error" of a failure outside the call.
             report.when = "setup"
             vars(report)["cl33_is_told"] = call.excinfo.errisinstance(pytest.fail.Exception)
@@ -134,7 +133,9 @@ def pytest_runtest_makereport(
 
 def _withdraw_xfail(report: pytest.TestReport, row: Row) -> None:
     """An xfail mark excuses a miss, but never a crash, a NaN or a regression."""
-    if row.verdict in ("fail", "error") and vars(report).pop("wasxfail", None) is not None:
+    is_miss = not row.regression and (row.measured is not None or row.meets_claim is not None)
+    if row.verdict in ("fail", "error") and not is_miss and hasattr(report, "wasxfail"):
+        del report.wasxfail
         report.outcome = "failed"
 
 

@@ -21,10 +21,15 @@ def summarise(report: Report) -> list[ClaimSummary]:
     ]
 
 
+def _could_not_measure(row: Row) -> bool:
+    return row.verdict in ("error", "fail") and row.measured is None
+
+
 def _claim(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
     """FAIL if a figure missed the claim, PASS if nothing is left open, else NOT SETTLED."""
     verdict: ClaimVerdict
-    deciding, caveats = [row for row in rows if row.bears_on_claim], []
+    caveats: list[str] = []
+    deciding = [row for row in rows if row.bears_on_claim or _could_not_measure(row)]
     misses = [row for row in rows if row.meets_claim is False]
     known = bool(misses) and all(row.verdict != "fail" for row in misses)
     if report.preview:
@@ -60,7 +65,7 @@ def _left_open(report: Report, part: str, rows: list[Row], deciding: list[Row]) 
     if not deciding:
         yield "none of its tests was run"
         return
-    if errors := sum(row.verdict in ("error", "fail") and row.measured is None for row in rows):
+    if errors := sum(map(_could_not_measure, rows)):
         yield f"{errors} of its tests could not measure"
         return
     for row in deciding:

@@ -10,8 +10,8 @@ import torch
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.tree import File
 from cl33.models import config
-from cl33.models.lm import OperatorLM
-from cl33.models.probe import Probe
+from cl33.models.designs import OperatorLM
+from cl33.oplm.probe import Probe
 from cl33.runtime.subject import Subject
 
 

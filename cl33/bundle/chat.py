@@ -1,13 +1,13 @@
 """Conversations: their tokens, their template, and the ids that a model gets for them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
-from cl33.bundle.tokenizer import load_tokenizer, with_tokens
+from cl33.bundle.tokenizer import as_pretrained, load_tokenizer, with_tokens
 
 END_OF_TURN, PERSONA = "<|end|>", "<|persona|>"
 CHAT_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>", END_OF_TURN, PERSONA)
@@ -37,9 +37,43 @@ TEMPLATE = """\
 """
 
 
+# Release 0.4 stored a template that starts like this, and puts a space before each text.
+_SPACED_START = "{% for message in messages %}<|{{ message.role }}|>"
+# This noncharacter is put inside a special token that a user typed, which then stays text.
+_BREAK = "\ufdd0"
+# Other trainers read these keys of a conversation, and they change what is said or trained.
+_UNSUPPORTED = ("tools", "functions", "documents", "chat_template_kwargs", "weight", "loss_mask")
+_SAYS_NOTHING = ("id", "timestamp", "created_at", "metadata")
+
+
+def upgraded_template(stored: str) -> str:
+    is_spaced = stored.startswith(_SPACED_START)
+    return TEMPLATE.replace("{{ text }}", "{{ ' ' ~ text }}") if is_spaced else stored
+
+
+def _refuse(row: dict[str, Any], keys: Iterable[str]) -> None:
+    for key in keys:
+        is_default = key == "weight" and str(row.get(key)) in ("1", "1.0")
+        if not is_default and row.get(key) not in (None, "", [], {}):
+            raise ValueError(f"{key}: cl33 cannot honour this key; apply it yourself, or drop it")
+
+
 class Message(BaseModel):
     role: Literal["system", "user", "assistant"]
     content: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_only_text(cls, row: Any) -> Any:
+        if not isinstance(row, dict):
+            return row
+        _refuse(row, (key for key in row if key not in (*cls.model_fields, *_SAYS_NOTHING)))
+        parts = row.get("content")
+        if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
+            if any(part.get("type") != "text" or "text" not in part for part in parts):
+                raise ValueError("content: a message may hold only text")
+            return row | {"content": "".join(str(part["text"]) for part in parts)}
+        return row
 
 
 class Conversation(BaseModel):
@@ -55,13 +89,21 @@ class Conversation(BaseModel):
         ]
         return cls(messages=messages, persona=persona)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _takes_every_key(cls, row: Any) -> Any:
+        if not isinstance(row, dict):
+            return row
+        _refuse(row, _UNSUPPORTED)
+        if row.get("system") and isinstance(row.get("messages"), list):
+            first = {"role": "system", "content": row["system"]}
+            return row | {"messages": [first, *row["messages"]]}
+        return row
+
     @model_validator(mode="after")
-    def _is_plain_text(self) -> Self:
-        """A chat token inside a message would forge a turn or a persona."""
+    def _is_text(self) -> Self:
         for text in (self.persona or "", *(message.content for message in self.messages)):
             text.encode()  # Half of a surrogate pair raises a ValueError.
-            if token := next((token for token in CHAT_TOKENS if token in text), None):
-                raise ValueError(f"holds {token}, which only the chat template may write")
         return self
 
 
@@ -71,27 +113,33 @@ class Encoded(NamedTuple):
     is_answer: list[int]  # 1 for each id that the assistant wrote, and otherwise 0.
 
 
-@dataclass(frozen=True)
 class Chat:
-    """Applies the chat template of a tokenizer from `transformers`."""
+    """Applies the chat template of a tokenizer from `transformers`, of which it keeps a copy."""
 
-    tokenizer: Any
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = deepcopy(tokenizer)
+        backend = self.tokenizer.backend_tokenizer
+        specials = [one for one in backend.get_added_tokens_decoder().values() if one.special]
+        # Special tokens are looked for first, and only then are the breaks taken out.
+        unnormalised = (one.__getstate__() | {"normalized": False} for one in specials)
+        backend.add_special_tokens([AddedToken(**settings) for settings in unnormalised])
+        steps = [normalizers.Replace(_BREAK, ""), *filter(None, [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
+        self._specials = [token.content for token in specials]
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer | None, template: str = TEMPLATE) -> Self:
-        """None stands for GPT-2's tokenizer."""
-        from transformers import PreTrainedTokenizerFast
-
+    def of(cls, tokenizer: Tokenizer | None) -> Self:
+        """Gives a tokenizer our tokens and our template. None stands for GPT-2's."""
         spliced = with_tokens(tokenizer or load_tokenizer(), CHAT_TOKENS, special=True)
-        return cls(PreTrainedTokenizerFast(tokenizer_object=spliced, chat_template=template))
+        return cls(as_pretrained(spliced, TEMPLATE))
 
-    @property
-    def end_of_turn(self) -> int | None:
-        """A Hub model's template ends a turn with that tokenizer's own end token."""
-        return self.tokenizer.get_added_vocab().get(END_OF_TURN, self.tokenizer.eos_token_id)
+    def _as_text(self, typed: str) -> str:
+        for token in self._specials:
+            typed = typed.replace(token, token[0] + _BREAK + token[1:])
+        return typed
 
     def persona(self, text: str | None) -> list[int]:
-        marked = f"{PERSONA} {text}{END_OF_TURN}" if text else ""
+        marked = f"{PERSONA} {self._as_text(text)}{END_OF_TURN}" if text else ""
         return self.tokenizer.encode(marked, add_special_tokens=False)
 
     def prompt(self, conversation: Conversation) -> list[int]:
@@ -106,5 +154,8 @@ class Chat:
         ]
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
-        messages = [message.model_dump() for message in conversation.messages]
+        messages = [
+            {"role": one.role, "content": self._as_text(one.content)}
+            for one in conversation.messages
+        ]
         return self.tokenizer.apply_chat_template(messages, return_dict=True, **options)

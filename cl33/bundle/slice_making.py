@@ -9,7 +9,7 @@ from cl33.bundle.documents import MAX_TEXT_BYTES, read_documents
 from cl33.bundle.files import replacing
 from cl33.bundle.folders import find_documents
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import encode, load_tokenizer, separator
+from cl33.bundle.tokenizer import encode, id_count, load_tokenizer, separator
 from cl33.errors import AuditError
 
 FROZEN, HELDOUT = "frozen.npy", "heldout.npz"
@@ -22,7 +22,7 @@ def document_ids(texts: list[str], tokenizer: Tokenizer | None = None) -> list[I
     """Tokenises each document, by default with GPT-2's tokens, and ends it with the separator."""
     tokenizer = tokenizer or load_tokenizer()
     ending = [] if (token := separator(tokenizer)) is None else [token]
-    kind = np.uint16 if tokenizer.get_vocab_size() <= 1 << 16 else np.int32
+    kind = np.uint16 if id_count(tokenizer) <= 1 << 16 else np.int32
     return [
         np.array(ids + ending, kind)
         for start in range(0, len(texts), TOKENISED_TOGETHER)

@@ -92,6 +92,26 @@ def pretrained_tokenizer(model: str) -> Any:
     return loaded
 
 
+def as_pretrained(tokenizer: Tokenizer, chat_template: str | None = None) -> Any:
+    """Returns a copy that has the interface of `transformers`, and its start and end tokens."""
+    from transformers import PreTrainedTokenizerFast
+
+    start, usual = start_token(tokenizer), map(tokenizer.token_to_id, SEPARATORS)
+    end = next((token for token in (separator(tokenizer), *usual) if token is not None), None)
+    ends = {"bos_token": start, "eos_token": end, "pad_token": end}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(tokenizer.to_str()),
+        chat_template=chat_template,
+        model_input_names=["input_ids", "attention_mask"],
+        **{name: tokenizer.id_to_token(one) for name, one in ends.items() if one is not None},
+    )
+
+
+def id_count(tokenizer: Tokenizer) -> int:
+    """Returns the rows that an embedding needs. A vocabulary may leave some ids unused."""
+    return 1 + max(tokenizer.get_vocab().values())
+
+
 def tokenizer_of(model: str) -> Tokenizer:
     loaded = pretrained_tokenizer(model)
     return _for_plain_text(loaded.backend_tokenizer, loaded.eos_token)

@@ -27,6 +27,7 @@ MAX_SOURCE_BYTES = 16 << 20
 CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 # `cl33 train --save-every` keeps its intermediate checkpoints in this subfolder.
 STEPS = "steps"
 
@@ -174,7 +175,7 @@ class File:
         folder = path.parent
         if path.name in (listed := listed_hashes(folder)):
             return cls(Tree(listed, folder.joinpath, folder), path.name)
-        patterns = ("*.py", CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG)
+        patterns = ("*.py", CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG, CHAT_TEMPLATE)
         companions = [path, *(found for pattern in patterns for found in beside(path, pattern))]
         found = {file.name: sha256(file) for file in companions}
         hashes = {name: listed.get(name, digest) for name, digest in found.items()}

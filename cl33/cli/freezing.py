@@ -56,8 +56,14 @@ def freeze(
 
 def export(bundle: str, folder: Path) -> None:
     """Write a bundle as a release that anyone can load and check without cl33. Uploads nothing."""
-    from cl33.publish.export import export as run
+    from cl33.publish.destination import staging
     from cl33.runtime.bundle import Bundle
 
-    run(Bundle.open(bundle), folder)
+    opened = Bundle.open(bundle)
+    with staging(folder, opened.tree.folder) as staged:
+        from cl33.publish.export import export as run
+
+        told = run(opened, staged)
+    for line in told:
+        say(line)
     say(f"next: cl33 audit --bundle {shlex.quote(str(folder))} --trust-code")

@@ -1,8 +1,9 @@
 """The command that shows a model's text, with and without its operators."""
 
+import math
 import runpy
 from functools import partial
-from itertools import groupby, islice, takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,7 +28,7 @@ from cl33.errors import AuditError, first_line
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from cl33.measure.generation import CutPass
+    from cl33.models.causal_lm import Pass
     from cl33.runtime.subject import Subject
 
 MAX_TOKENS = 100_000
@@ -40,7 +41,7 @@ def _register_cuts(path: Path) -> None:
         raise AuditError(f"{path}: {first_line(error)}") from error
 
 
-def _cut_pass(subject: "Subject", name: str, text: list[int], path: Path | None) -> "CutPass":
+def _cut_pass(subject: "Subject", name: str, text: list[int], path: Path | None) -> "Pass":
     """Means and donor rows come from the slice at `path`, or else from the native `text`."""
     import numpy as np
 
@@ -61,24 +62,25 @@ def _cut_pass(subject: "Subject", name: str, text: list[int], path: Path | None)
 
 def _chat_turn(
     subject: "Subject", text: str, persona: str | None
-) -> tuple[list[int], int | None, "CutPass | None"]:
-    """Returns the prompt's ids, the token that ends an answer, and a pass that pins the persona."""
+) -> tuple[list[int], "Pass | None"]:
+    """Returns the prompt's ids, and a pass that pins the persona if there is one."""
     from cl33.bundle.chat import Conversation
     from cl33.bundle.files import validate
-    from cl33.measure.generation import pinned_pass
-    from cl33.models.lm import OperatorLM
+    from cl33.measure.logits import Logits
+    from cl33.measure.pinning import read_pinned
+    from cl33.models.designs import OperatorLM
     from cl33.runtime.vocabulary import chat_for
 
     chat, model = chat_for(subject.passes), subject.model
     turn = {"messages": [{"role": "user", "content": text}], "persona": persona}
     ids = chat.prompt(validate(Conversation, turn, "--chat"))
     if not persona:
-        return ids, chat.end_of_turn, None
+        return ids, None
     if not isinstance(model, OperatorLM):
         raise AuditError(f"{subject.weights.name}: has no readout that could see a pinned persona")
     if len(pinned := chat.persona(persona)) > model.context:
         raise AuditError(f"the persona has {len(pinned):,} tokens; give at most {model.context:,}")
-    return ids, chat.end_of_turn, pinned_pass(model, pinned)
+    return ids, lambda text: Logits(model.head(read_pinned(model, [pinned], text)[:, -1]))
 
 
 def _text_of(tokens: list[int], tokenizer: "Tokenizer") -> str:
@@ -120,10 +122,10 @@ def generate(
     adapter: Adapter = None,
 ) -> None:
     """Continue a text. With --cut ops_off, also show what the model writes with Bs set to zero."""
-    from cl33.bundle.tokenizer import encode, separator, start_token
-    from cl33.measure import generation
+    from cl33.bundle.tokenizer import encode, start_token
+    from cl33.models.causal_lm import continued
     from cl33.runtime.subject import Subject
-    from cl33.runtime.vocabulary import tokenizer_for
+    from cl33.runtime.vocabulary import end_tokens, pretrained_for, tokenizer_for
 
     if persona is not None and (cut or not chat):
         raise AuditError("--persona goes with --chat, and not with --cut")
@@ -132,24 +134,20 @@ def generate(
     if cut is not None:
         cut_named(cut)
     names = dict.fromkeys([NATIVE, cut or NATIVE])
-    # Each text gets the same random numbers, so that only the cut makes them differ.
-    samplers = {name: generation.Sampler(temperature, top_k, seed) for name in names}
+    if not 0 <= temperature < math.inf:
+        raise AuditError(f"the temperature is {temperature}; give a finite number from 0 up")
     source = file_or_hub_name(str(paths.REFERENCE / "lm.pt") if ckpt is None else ckpt)
     if not slice_file and isinstance(source, File):
         found = beside(Path(ckpt or paths.REFERENCE / "lm.pt"), "*.npy")
         slice_file = found[0] if len(found) == 1 else None
     subject = Subject.open(source, None, device, settings(trust_code, adapter))
     model, tokenizer = subject.model, tokenizer_for(subject.passes, assume=True)
-    end = getattr(model, "end_of_text", None) if isinstance(source, str) else None
-    end = separator(tokenizer) if end is None else end
+    ends = end_tokens(pretrained_for(subject.passes, assume=True), model)
 
     prompt = prompt.encode(errors="replace").decode()  # A shell can pass bytes that are not text.
     start = start_token(tokenizer)
     ids = ([] if start is None else [start]) + encode([prompt], tokenizer)[0]
-    ids, ends, pinned = ids or ([] if end is None else [end]), {end}, None
-    if chat:
-        ids, end_of_turn, pinned = _chat_turn(subject, prompt, persona)
-        ends.add(end_of_turn)
+    ids, pinned = _chat_turn(subject, prompt, persona) if chat else (ids or ends[:1], None)
     if not 0 < len(ids) <= model.context:
         raise AuditError(f"the prompt has {len(ids):,} tokens; give 1 to {model.context:,}")
     if max(ids) >= model.vocab_size:
@@ -159,8 +157,9 @@ def generate(
     texts = {}
     for name in names:
         run = _cut_pass(subject, name, ids + written[NATIVE], slice_file) if written else pinned
-        stream = generation.generate(model, ids, subject.device, samplers[name], run)
-        written[name] = list(takewhile(lambda token: token not in ends, islice(stream, tokens)))
+        # Each text gets the same random numbers, so that only the cut makes them differ.
+        sampling = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        written[name] = continued(model, subject.device, ids, ends, tokens, run, **sampling)
         # Some tokenizers drop the space before a text's first word, so the prompt is decoded too.
         texts[name] = _text_of(ids + written[name], tokenizer)[len(_text_of(ids, tokenizer)) :]
     for note in subject.passes.notes:

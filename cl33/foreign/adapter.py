@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cl33.algebra import COEFFICIENTS
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.cuts import INNER_CUTS
 from cl33.errors import AuditError, Unsupported
@@ -16,7 +15,8 @@ from cl33.foreign.witness.code import Code
 from cl33.foreign.witness.tensors import Stop
 from cl33.measure.protocol import BoundProbe, OperatorModel
 from cl33.measure.tiles import columns
-from cl33.record import Edit, Record
+from cl33.oplm.algebra import COEFFICIENTS
+from cl33.oplm.record import Edit, Record
 
 Call = Callable[..., Any]
 

@@ -12,7 +12,7 @@ from cl33.measure.figure import Figure, Sums, nan_unless_finite
 from cl33.measure.logits import Logits, logits_of
 from cl33.measure.protocol import Decoder
 from cl33.measure.tiles import Scan
-from cl33.record import Record
+from cl33.oplm.record import Record
 
 # A target within this of its closest rival's logit is a tie. The record is rounded to float16, so
 # another fp32 kernel can flip that rounding, which moves the probe's logits by about this much.

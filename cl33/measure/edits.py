@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cl33.cuts import Cut, cut_named
 from cl33.errors import AuditError, Unsupported
-from cl33.record import Edit, Record
+from cl33.oplm.record import Edit, Record
 
 
 class Edits:

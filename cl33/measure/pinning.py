@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cl33.measure.protocol import OperatorModel
-from cl33.record import Record
+from cl33.oplm.record import Record
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:

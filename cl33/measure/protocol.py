@@ -7,13 +7,13 @@ from torch import Tensor
 
 from cl33.errors import AuditError
 from cl33.measure.logits import Logits, logits_of
-from cl33.record import Edit, Record
+from cl33.oplm.record import Edit, Record
 
 
 class OperatorModel(Protocol):
     """`forward` and `emit` are required. The rest may raise `Unsupported`.
 
-    Our own class also has `emitting_once` and `step`, which save repeated work.
+    Our own model also has `emitting_once`, which saves repeated work.
     """
 
     vocab_size: int

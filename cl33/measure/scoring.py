@@ -18,7 +18,7 @@ from cl33.measure.logits import Logits, logits_of
 from cl33.measure.module_cuts import ModuleCuts
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import other_text, swap_gaps
-from cl33.record import Record
+from cl33.oplm.record import Record
 
 # The swap test is requested like a cut, because it reuses the native pass.
 SWAP = "swap"

@@ -12,7 +12,7 @@ from cl33.measure.edits import ops_off
 from cl33.measure.figure import Figure
 from cl33.measure.logits import Logits, logits_of
 from cl33.measure.protocol import BoundProbe, OperatorModel, model_logits, recorded_pass
-from cl33.record import Record
+from cl33.oplm.record import Record
 
 SWITCH_POSITIONS = 256
 

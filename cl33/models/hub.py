@@ -36,7 +36,7 @@ class HubBinding(NativeBinding):
         from cl33.models.plain import PlainLM
 
         try:
-            with _quiet_transformers():
+            with quiet_transformers():
                 self.network = _load(name)
         except AuditError:
             raise
@@ -148,7 +148,7 @@ def _left_out(config: Any, unused_keys: set[str]) -> list[str]:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Silences the long loading report of `transformers`, since we give the cause in one line."""
     from transformers.utils import logging
 

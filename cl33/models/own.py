@@ -6,6 +6,7 @@ can ask for an enormous model.
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
@@ -23,11 +24,13 @@ from cl33.bundle.files import validate
 from cl33.errors import AuditError, IntegrityError
 from cl33.models.config import LMConfig, ProbeConfig
 from cl33.models.native import NativeBinding
-from cl33.models.probe import ACTIVATIONS, Probe
+from cl33.oplm.probe import ACTIVATIONS, Probe
 
 Module = TypeVar("Module", bound=nn.Module)
 # These keys identify our architecture in a checkpoint that another trainer wrote.
 OUR_TENSORS = {"emitter.backbone.embed_tokens.weight", "readout.start", "readout.sharpness"}
+# Up to release 0.4 the head was no module, and its tensors had these names.
+RENAMED = {"untied": "lm_head.weight", "head_bias": "lm_head.bias"}
 
 
 def has_our_tensors(checkpoint: Checkpoint) -> bool:
@@ -98,11 +101,14 @@ class OwnBinding(NativeBinding):
         design = designs.STORED_DESIGNS[name]
         source = "config" if ARCHITECTURE in checkpoint.config else "tensors"
         if has_our_tensors(checkpoint):
-            checkpoint = checkpoint.without_wrapper()
+            stored = checkpoint.without_wrapper().state
+            state = {RENAMED.get(key, key): tensor for key, tensor in stored.items()}
+            checkpoint = replace(checkpoint, state=state)
         _require_layers(checkpoint, config.layers + (design == "plain"))
         loaded = _checked_skeleton(lambda: designs.build(design, config), checkpoint)
         # A checkpoint does not store the rotary frequencies, so the skeleton still lacks them.
         with without_initialising():
             model = designs.build(design, config)
         model.load_state_dict(loaded.state_dict(), assign=True)
+        model.network.eval().tie_weights()
         super().__init__(model, device, f"cl33's own {name}, by the checkpoint's {source}")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cl33.errors import AuditError, Unsupported, first_line
-from cl33.record import Edit, Record
+from cl33.oplm.record import Edit, Record
 
 # Configs give the context length under one of these names.
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -53,14 +53,6 @@ class PlainLM(nn.Module):
     def embedding(self) -> Tensor:
         return self.network.get_input_embeddings().weight
 
-    @property
-    def head_weight(self) -> Tensor:
-        return self.network.get_output_embeddings().weight
-
-    @property
-    def head_bias(self) -> Tensor:
-        return self.network.get_output_embeddings().bias
-
     def forward(self, ids: Tensor, edit: Edit | None = None) -> Tensor:
         def replace(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
             return edit(_as_record(inputs[0])).Bs[:, :, 0] if edit else None
@@ -98,10 +90,9 @@ class PlainLM(nn.Module):
             raise Unsupported(f"a plain transformer has no {cut}")
         return record.Bs[:, :, 0]
 
-    def head(self, features: Tensor, vocabulary: slice = slice(None)) -> Tensor:
-        bias = getattr(self.network.get_output_embeddings(), "bias", None)
-        weight = self.head_weight[vocabulary]
-        return F.linear(features, weight, None if bias is None else bias[vocabulary])
+    def head(self, features: Tensor) -> Tensor:
+        layer = self.network.get_output_embeddings()
+        return F.linear(features, layer.weight, getattr(layer, "bias", None))
 
     def rotors(self, record: Record) -> Tensor:
         raise Unsupported("a plain transformer has no rotors")

@@ -1,13 +1,19 @@
 """Writes a release's model card from its ledger, and makes the ledger cite the card's cells."""
 
+import json
+import re
 import shlex
+from importlib import metadata
 from pathlib import Path
 
 import jinja2
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCard
 
+from cl33 import __version__
+from cl33.bundle.files import read_text
 from cl33.bundle.ledger import Ledger
 from cl33.catalogue import CLAIM_1, CLAIM_2, GRID
+from cl33.errors import AuditError, first_line
 from cl33.report.render import results
 from cl33.report.render.markdown import escaped, table
 from cl33.report.schema import STATEMENTS, Row
@@ -38,8 +44,27 @@ def citation(row: Row) -> str:
     return f"{CARD}, {row.part}, {row.key}, Stated"
 
 
-def card_text(ledger: Ledger, rows: list[Row], scripted: list[Row], has_notes: bool) -> str:
-    """`scripted` are the results that a script recomputes."""
+def _front_matter(notes: Path | None) -> str:
+    """The Hub reads a licence only from the card, so the author's keys are kept."""
+    try:
+        about = ModelCard(read_text(notes) if notes else "---\n{}\n---\n").data
+    except Exception as error:  # The YAML parser and the card's checks raise many kinds.
+        raise AuditError(f"{notes}: its front matter is not valid: {first_line(error)}") from error
+    about.library_name, about.tags = "transformers", [*dict.fromkeys([*(about.tags or []), "cl33"])]
+    about.pipeline_tag = about.pipeline_tag or "text-generation"
+    return about.to_yaml("\n")
+
+
+def _requirement() -> str:
+    """Returns the git URL that cl33 was installed from, if it was. Credentials are left out."""
+    origin = json.loads(metadata.distribution("cl33").read_text("direct_url.json") or "{}")
+    if "vcs_info" not in origin or not origin["url"].startswith("https://"):
+        return ""
+    return f"git+{re.sub('//[^/]*@', '//', origin['url'])}@{origin['vcs_info']['commit_id']}"
+
+
+def card_text(ledger: Ledger, rows: list[Row], scripted: list[Row], notes: Path | None) -> str:
+    """`scripted` are the results that a script recomputes, and `notes` is the author's README."""
     parts: dict[str, list[tuple[str, ...]]] = {}
     for row in sorted(filter(is_on_card, rows), key=lambda row: (row.part, not row.claimed)):
         stated = ledger.rows[row.key].printed or results.against(row, is_papers=False)
@@ -62,13 +87,12 @@ def card_text(ledger: Ledger, rows: list[Row], scripted: list[Row], has_notes: b
     templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     templates.filters["text"] = escaped
     template = Path(__file__).with_name("exported").joinpath(f"{CARD}.jinja").read_text("utf-8")
-    about = ModelCardData(
-        library_name="transformers", pipeline_tag="text-generation", tags=["cl33"]
-    )
     return templates.from_string(template).render(
-        front_matter=about.to_yaml("\n"),
+        front_matter=_front_matter(notes),
+        version=__version__,
+        requirement=_requirement(),
         ledger=ledger,
-        has_notes=has_notes,
+        has_notes=bool(notes),
         statements=STATEMENTS,
         parts={
             part: table(("Figure", "Stated", "Remark", "Ledger entry"), lines)

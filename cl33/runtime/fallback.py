@@ -13,7 +13,7 @@ from cl33.foreign.witness.observer import Observer
 from cl33.foreign.witness.run import Run
 from cl33.foreign.witness.script import SAMPLE_LENGTHS
 from cl33.foreign.witness.tensors import Stop
-from cl33.record import Edit
+from cl33.oplm.record import Edit
 from cl33.runtime.testimony import JudgedScript
 
 

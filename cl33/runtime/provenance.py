@@ -22,7 +22,7 @@ class Provenance:
         # These import torch, which a run that loads no model does not need.
         from cl33.measure import assumptions, decoding
         from cl33.measure.devices import device_name, precision
-        from cl33.record import SHUFFLE_SEED
+        from cl33.oplm.record import SHUFFLE_SEED
 
         if subject.weights.evidence:
             self.bindings[subject.weights.name] = subject.weights.evidence

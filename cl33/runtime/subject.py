@@ -30,8 +30,8 @@ from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import Decoder, OperatorModel, model_logits
 from cl33.measure.scoring import SWAP, Score, Scorer
-from cl33.models.probe import Probe
-from cl33.record import Edit, Record, RecordedText
+from cl33.oplm.probe import Probe
+from cl33.oplm.record import Edit, Record, RecordedText
 from cl33.runtime.bindings import Unbound
 from cl33.runtime.memo import is_caching
 from cl33.runtime.passes import DECODING, Passes

@@ -4,20 +4,24 @@ Many tokenizers have about as many tokens as GPT-2's, so something has to name t
 Hub model's own files, a tokenizer.json beside a checkpoint, or the checkpoint's origin.
 """
 
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from cl33.bundle.byte_counts import bytes_spelt
-from cl33.bundle.chat import CHAT_TOKENS, TEMPLATE_KEY, Chat
+from cl33.bundle.chat import CHAT_TOKENS, END_OF_TURN, TEMPLATE_KEY, Chat, upgraded_template
 from cl33.bundle.checkpoints import ARCHITECTURE
+from cl33.bundle.files import read_json, read_text
 from cl33.bundle.ledger import published_release
 from cl33.bundle.slices import Slice
 from cl33.bundle.tokenizer import (
     TOKENIZER,
     VOCABULARY,
+    as_pretrained,
+    id_count,
     is_gpt2,
     is_gpt2_sized,
     load_tokenizer,
@@ -27,7 +31,7 @@ from cl33.bundle.tokenizer import (
     tokenizer_of,
     with_tokens,
 )
-from cl33.bundle.tree import TOKENIZER_CONFIG, TOKENIZER_FILE, File
+from cl33.bundle.tree import CHAT_TEMPLATE, TOKENIZER_CONFIG, TOKENIZER_FILE, File
 from cl33.errors import AuditError, Unsupported
 from cl33.runtime.passes import Passes
 from cl33.runtime.weights import Weights
@@ -50,12 +54,23 @@ def _load(weights: Weights) -> Tokenizer | None:
             end = getattr(weights.binding.model, "end_of_text", None)
         else:
             end = (weights.checkpoint.metadata | weights.checkpoint.config).get("eos_token_id")
-        if isinstance(end, int) and 0 <= end < tokenizer.get_vocab_size():
+        if isinstance(end, int) and 0 <= end < id_count(tokenizer):
             name_separator(tokenizer, tokenizer.id_to_token(end))
     return tokenizer and _with_chat_tokens(tokenizer, weights)
 
 
 def chat_template(weights: Weights) -> str | None:
+    """Returns the template beside a checkpoint, where `transformers` keeps it, or else its own."""
+    if isinstance(source := weights.source, str):
+        return None
+    if path := _file_beside(source, CHAT_TEMPLATE):
+        return read_text(path)
+    config = _file_beside(source, TOKENIZER_CONFIG)
+    template = (config and read_json(config).get(TEMPLATE_KEY)) or _stored_template(weights)
+    return upgraded_template(template) if isinstance(template, str) else None
+
+
+def _stored_template(weights: Weights) -> str | None:
     """Returns the template of a checkpoint that `cl33 train` tuned on conversations."""
     if isinstance(weights.source, str) or ARCHITECTURE not in weights.checkpoint.config:
         return None
@@ -64,19 +79,20 @@ def chat_template(weights: Weights) -> str | None:
 
 
 def _with_chat_tokens(tokenizer: Tokenizer, weights: Weights) -> Tokenizer:
-    if not chat_template(weights):
+    if not _stored_template(weights):
         return tokenizer
     return with_tokens(tokenizer, CHAT_TOKENS, special=True)
 
 
+def _file_beside(checkpoint: File, name: str) -> Path | None:
+    tree, file = checkpoint.tree, checkpoint.sibling(name)
+    exists = file.name in tree.hashes or (tree.folder and (tree.folder / file.name).is_file())
+    return file.verified() if exists else None
+
+
 def _beside(checkpoint: File) -> Tokenizer | None:
-    tree = checkpoint.tree
-
-    def exists(file: File) -> bool:
-        return file.name in tree.hashes or bool(tree.folder and (tree.folder / file.name).is_file())
-
-    files = filter(exists, map(checkpoint.sibling, (TOKENIZER_FILE, TOKENIZER_CONFIG)))
-    paths = [file.verified() for file in files]
+    found = (_file_beside(checkpoint, name) for name in (TOKENIZER_FILE, TOKENIZER_CONFIG))
+    paths = list(filter(None, found))
     if paths and paths[0].name == TOKENIZER_FILE:
         return read_tokenizer(paths[0])
     # `transformers` reads the older layouts, such as vocab.json with merges.txt.
@@ -126,14 +142,27 @@ def tokenizer_for(passes: Passes, assume: bool = False) -> Tokenizer:
     return weights.once("GPT-2's tokenizer", lambda: _with_chat_tokens(load_tokenizer(), weights))
 
 
+def pretrained_for(passes: Passes, assume: bool = False) -> Any:
+    """Returns the model's tokenizer as `transformers` has it, with any chat template."""
+    if isinstance(source := passes.weights.source, str):
+        return pretrained_tokenizer(source)
+    return as_pretrained(tokenizer_for(passes, assume), chat_template(passes.weights))
+
+
+def end_tokens(tokenizer: Any, model: object = None) -> list[int]:
+    """Returns the ids that end a text or a turn. `tokenizer` is one of `transformers`."""
+    ends = getattr(model, "end_of_text", None), tokenizer.eos_token_id
+    ends += (tokenizer.get_added_vocab().get(END_OF_TURN),) * bool(tokenizer.chat_template)
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
 def chat_for(passes: Passes) -> Chat:
-    """Returns the chat format of our checkpoint or of a Hub model, or raises `Unsupported`."""
+    """Returns the model's chat format, or raises `Unsupported`."""
     weights = passes.weights
-    if template := chat_template(weights):
-        return weights.once("chat", lambda: Chat.of(tokenizer_for(passes), template))
-    source = weights.source
-    if isinstance(source, str) and (own := pretrained_tokenizer(source)).chat_template:
-        return Chat(own)
+    if isinstance(weights.source, str) or chat_template(weights):
+        chat: Chat = weights.once("chat", lambda: Chat(pretrained_for(passes)))
+        if chat.tokenizer.chat_template:
+            return chat
     raise Unsupported(f"{weights.name}: has no chat template that cl33 can use")
 
 

@@ -9,7 +9,7 @@ from cl33.bundle.tokenizer import VOCABULARY
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.decoding import decode_rows
 from cl33.measure.figure import Figure, Sums
-from cl33.record import Record
+from cl33.oplm.record import Record
 from cl33.runtime.passes import DECODING
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import require_gpt2

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from cl33.errors import AuditError, Unsupported, first_line
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.protocol import OperatorModel, model_logits
-from cl33.record import Record
+from cl33.oplm.record import Record
 
 # The lens looks at a row's first positions, and draws its sample from the later half of them.
 MAX_POSITIONS = 256

@@ -11,7 +11,7 @@ from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure, nan_unless_finite
 from cl33.measure.pinning import padded, read_pinned
 from cl33.runtime.subject import Subject
-from cl33.runtime.vocabulary import chat_for
+from cl33.runtime.vocabulary import chat_for, end_tokens
 from cl33.train.conversations import UNSEEN_NAMES
 
 PERSONAS = (
@@ -56,8 +56,10 @@ def naming_rate(subject: Subject, trial: str) -> Figure:
         total += best.cpu().numpy()
         rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
 
+    ends = end_tokens(chat.tokenizer)
+
     def is_right(row: list[int], name: str, other: str) -> bool:
-        answer = takewhile(lambda token: token != chat.end_of_turn, row[-ANSWER_TOKENS:])
+        answer = takewhile(lambda token: token not in ends, row[-ANSWER_TOKENS:])
         words = re.findall(r"\w+", chat.tokenizer.decode(list(answer)))
         return name in words and other not in words
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl33 import algebra
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure, Sums, nan_unless_finite
+from cl33.oplm import algebra
 
 MAX_LENGTH = 1024
 PRECISIONS = {"fp32": torch.float32, "float64": torch.float64}

@@ -9,7 +9,7 @@ from torch import Tensor
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.decoding import Decoding
 from cl33.measure.figure import Figure
-from cl33.record import SHUFFLE_SEED
+from cl33.oplm.record import SHUFFLE_SEED
 from cl33.runtime.subject import Subject
 
 Ids = NDArray[np.integer]

@@ -15,7 +15,7 @@ from cl33.bundle.chat import Chat, Encoded
 from cl33.bundle.documents import read_conversations
 from cl33.bundle.slice_making import document_ids
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import SEPARATORS, named_tokenizer, separator
+from cl33.bundle.tokenizer import SEPARATORS, id_count, named_tokenizer, separator
 from cl33.errors import AuditError
 from cl33.train.recipe import LMRecipe, Recipe
 from cl33.train.sources import documents
@@ -60,11 +60,6 @@ def training_tokenizer(name: str) -> Tokenizer:
     if tokenizer.num_special_tokens_to_add(is_pair=False):
         tokenizer.post_processor = None
     return tokenizer
-
-
-def id_count(tokenizer: Tokenizer) -> int:
-    """Returns the rows that an embedding needs. A vocabulary may leave some ids unused."""
-    return 1 + max(tokenizer.get_vocab().values())
 
 
 def recipe_tokenizer(recipe: LMRecipe, recipe_folder: Path) -> Tokenizer | None:

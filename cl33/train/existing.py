@@ -26,7 +26,13 @@ from cl33.bundle.slice_making import (
     write_slices,
 )
 from cl33.bundle.slices import read_slice
-from cl33.bundle.tokenizer import named_tokenizer, read_tokenizer, start_token, tokenizer_files
+from cl33.bundle.tokenizer import (
+    id_count,
+    named_tokenizer,
+    read_tokenizer,
+    start_token,
+    tokenizer_files,
+)
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
 from cl33.errors import AuditError, Unsupported
 from cl33.runtime.bundle import Bundle
@@ -63,7 +69,7 @@ class Additions:
         source, tokenizer = self.subject.weights.source, named_tokenizer(name)
         if not isinstance(source, File):
             raise AuditError(f"{source}: a model on the Hub has a tokenizer of its own")
-        size, fits = tokenizer.get_vocab_size(), self.subject.model.vocab_size
+        size, fits = id_count(tokenizer), self.subject.model.vocab_size
         if size > fits:
             raise AuditError(f"{name}: has {size:,} tokens, and {source.name} only {fits:,}")
         path = source.tree.locate(source.sibling(TOKENIZER_FILE).name)

@@ -15,7 +15,7 @@ from cl33.bundle.tokenizer import separator
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
 from cl33.measure.pinning import padded, read_pinned
 from cl33.models import designs
-from cl33.models.lm import OperatorLM
+from cl33.models.designs import OperatorLM
 from cl33.models.plain import PlainLM
 from cl33.runtime.subject import Subject
 from cl33.train.corpus import Corpus, shuffled_rows
@@ -82,7 +82,8 @@ def fit_lm(
         parts += [on_answers(model, batches[step])] if batches else []
         features, targets = (torch.cat(part) for part in zip(*parts, strict=True))
         loss, seed = losses[phases[index].negatives], step_seed(recipe.seed, step)
-        return loss(features, model.head_weight, model.head_bias, targets, seed)
+        head = model.network.get_output_embeddings()
+        return loss(features, head.weight, head.bias, targets, seed)
 
     return fit(model, loss_at, len(plan), vocab_size, recipe.lm, state_file, after_step)
 

@@ -55,14 +55,15 @@ class Training:
 
     def run(self, recipe: Recipe, recipe_folder: Path) -> None:
         # Tokenising takes a while, so the output folder is checked before it as well as after.
-        earlier = self._check_folder(recipe, *self.work.glob("probe-*"))
+        path = recipe.start and recipe_folder / recipe.start
+        in_the_way = (self.folder / name for name in _files_of_earlier_training(self.folder))
+        if path and path.resolve() in map(Path.resolve, in_the_way):
+            raise AuditError(f"{path}: would be overwritten; name another folder to train into")
+        self._check_folder(recipe, *self.work.glob("probe-*"))
         available_device(self.device)
         use_true_fp32()
         start = None
-        if recipe.start:
-            path = recipe_folder / recipe.start
-            if path.resolve() in {(self.folder / name).resolve() for name in earlier}:
-                raise AuditError(f"{path}: would be overwritten; name another folder to train into")
+        if path:
             start, recipe = open_start(path, recipe)
         tokenizer = _tokenizer(recipe, recipe_folder, start)
         corpus = Corpus.build(recipe, recipe_folder, self.work / "packages", tokenizer)

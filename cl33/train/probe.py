@@ -14,7 +14,7 @@ from cl33.bundle.slices import Ids, Slice
 from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError
 from cl33.models.config import ProbeConfig
-from cl33.models.probe import Probe
+from cl33.oplm.probe import Probe
 from cl33.runtime.subject import Subject
 from cl33.train.loop import fit, step_seed
 from cl33.train.recipe import ProbeTraining

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cl33.bundle.chat import Encoded
-from cl33.bundle.tokenizer import load_tokenizer
+from cl33.bundle.tokenizer import id_count, load_tokenizer
 from cl33.errors import AuditError
 from cl33.train.conversations import made_conversations
-from cl33.train.corpus import Corpus, id_count
+from cl33.train.corpus import Corpus
 from cl33.train.recipe import ChatTraining, Recipe
 from cl33.train.state import lm_state_file
 

@@ -40,10 +40,8 @@ def open_start(path: Path, recipe: Recipe) -> tuple[Subject, Recipe]:
 
 def load_grown(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Loads weights whose vocabulary may be smaller. New rows are drawn to be like the old ones."""
-    grown = {}
-    for key, tensor in model.state_dict().items():
+    for key, tensor in model.named_parameters():
         old = weights[key].cpu()
         if missing := len(tensor) - len(old):
             old = torch.cat([old, old.mean(0) + old.std(0) * torch.randn(missing, *old.shape[1:])])
-        grown[key] = old
-    model.load_state_dict(grown)
+        tensor.data.copy_(old)

@@ -8,12 +8,13 @@ from cl33.train.corpus import Corpus
 from cl33.train.recipe import LMRecipe, Recipe
 
 LM_SECTIONS = {"seed", "model", "lm"}
+STATE_LAYOUT = "2"  # Raise it when the tensors change their names or their order.
 
 
 def state_file(kind: str, recipe: LMRecipe, corpus: Corpus, work: Path, variant: str = "") -> Path:
     """The name holds a hash of all that the training depends on, so a stale file is never used."""
     sections = LM_SECTIONS | {"probe"} if kind == "probe" else LM_SECTIONS
-    inputs = corpus.digest() + _settings(recipe, sections) + variant
+    inputs = corpus.digest() + _settings(recipe, sections) + variant + STATE_LAYOUT
     work.mkdir(parents=True, exist_ok=True)
     return work / f"{kind}-{hashlib.sha256(inputs.encode()).hexdigest()[:16]}.pt"
 

@@ -81,12 +81,12 @@ def test_a_model_of_which_the_claims_are_true_passes_even_under_strict(sound):
     assert list(verdicts(result).values()) == [PASS, PASS, "reported"]
 
 
-def test_a_lowered_threshold_passes_its_test_and_never_the_claim(tiny):
+def test_a_lowered_threshold_makes_an_xfail_and_never_passes_the_claim(tiny):
     result = audit(tiny, "--device=cpu", "-m", "core", "-v")
-    assert result.code == 0 and result.rows["readable"]["verdict"] == "pass"
+    assert result.code == 0 and result.rows["readable"]["verdict"] == "not-replicated"
     second = result.report["summary"][1]
     assert (second["verdict"], second["known"]) == (FAIL, True) and "FAIL (known)" in result.out
-    assert "0_8[tiny-readable-but_the_ledger_asks_at_least_0.5-cpu] PASSED" in result.out
+    assert "0_8[tiny-readable-but_the_ledger_asks_at_least_0.5-cpu] XFAIL" in result.out
     assert "at least 0.8; ledger: at least 0.5" in result.out
 
 
@@ -105,7 +105,7 @@ def test_a_ledgers_own_range_cannot_stand_in_for_the_claims_threshold(mine, stat
 
 
 def test_a_selection_prints_nothing_else_and_settles_nothing(sound):
-    result = audit(sound, "-k", "floor or unigram")
+    result = audit(sound, "--studies", "-k", "floor or unigram")
     assert verdicts(result) == {"Claim 1": OPEN, "Claim 2": OPEN} and result.code == 0
     assert "NOT SETTLED" in result.out and "not shown: no token gets around them" in result.out
     assert f"{result.rows['unigram']['measured']:.2f}" in result.out

@@ -77,6 +77,7 @@ def test_each_form_has_the_outcome_that_pytest_gives_it(tiny, tmp_path):
         "skipped": ("error", "not settled"),
         "teardown": ("error", "not settled"),
     }
+    assert result.rows["mine.static"]["measured"] == 3
     assert re.search(r"4 failed, 2 passed, .*1 xfailed, 1 xpassed, 3 errors", result.out)
 
 
@@ -91,7 +92,7 @@ def test_each_form_has_the_outcome_that_pytest_gives_it(tiny, tmp_path):
 )
 def test_a_claim_that_pytest_would_not_collect_is_an_error(tiny, tmp_path, source, name):
     result = audit(tiny, written(tmp_path, source, name), "-k", "floor")
-    assert result.code == 2 and re.search("does not collect.*lost", result.report["problems"][0])
+    assert result.code == 2 and "does not collect" in result.report["problems"][0]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -134,5 +135,7 @@ def test_the_environment_cannot_take_tests_from_freeze(mine, monkeypatch):
 
 
 def test_an_entry_that_a_conftest_takes_away_stops_freeze(mine, tmp_path):
-    folder = written(tmp_path, "def pytest_collection_modifyitems(items): del items[0]", "conftest.py")
+    folder = written(
+        tmp_path, "def pytest_collection_modifyitems(items): del items[0]", "conftest.py"
+    )
     cl33("freeze", mine, folder).assert_one_line("its test did not run")

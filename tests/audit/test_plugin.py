@@ -36,7 +36,12 @@ def test_the_terminal_junit_and_the_exit_code_agree(mine, tmp_path, strict):
         ledger["rows"]["floor"].update(at_least=1e6, on_miss="not-replicated", reason="small")
         ledger["rows"]["eta_off"]["of"] = "no_such_cut"
         ledger["rows"]["native"]["printed"] = "1.5"
-    options = ["-k", "floor or swap or native or eta_off or unigram", *["--strict"] * strict]
+    options = [
+        "--studies",
+        "-k",
+        "floor or swap or native or eta_off or unigram",
+        *["--strict"] * strict,
+    ]
     result = audit(mine, "--device=cpu", f"--junitxml={tmp_path / 'j.xml'}", *options)
     counts, suite = tally(result), xml.parse(tmp_path / "j.xml").find("testsuite")
     counts.pop("deselected")
@@ -77,10 +82,12 @@ def test_a_study_runs_when_it_is_asked_for_and_is_never_an_empty_pass(tiny, tmp_
         out = audit(tiny, "--device=cpu", "--collect-only", "-q", *arguments).out
         return set(re.findall(r"claims/studies/.*\[tiny-(.*)-cpu\]", out))
 
-    assert studies() == studies("-k", "not floor") == set()
+    assert studies() == studies("-k", "not floor") == studies("-k", "cpu or test_tape") == set()
     assert studies("--studies") == studies("claims/studies") > {"unigram", "lens-stream-Bs"}
-    assert studies("claims/studies/test_tape.py") == studies("-k", "test_tape") != set()
-    first = audit(tiny, "--device=cpu", "-k", "unigram or floor")
+    assert (
+        studies("claims/studies/test_tape.py") == studies("--studies", "-k", "test_tape") != set()
+    )
+    first = audit(tiny, "--device=cpu", "--studies", "-k", "unigram or floor")
     assert tally(first)["passed"] == tally(first)["skipped"] == 1
     (baseline := tmp_path / "baseline.json").write_text(json.dumps(first.report))
     gated = audit(tiny, "--device=cpu", "--baseline", baseline)
@@ -117,7 +124,9 @@ def test_a_damaged_file_fails_by_name_and_nothing_that_needs_it_passes(
     mine, damage, name, needs_it, does_not
 ):
     damage(mine / name)
-    result = audit(mine, "-k", f"file or finite or unigram or {needs_it} or {does_not}")
+    result = audit(
+        mine, "--studies", "-k", f"file or finite or unigram or {needs_it} or {does_not}"
+    )
     assert result.code == 1 and result.having("fail") == {f"file-{name}"}
     assert result.rows[needs_it]["verdict"] == "error" and name in result.rows[needs_it]["detail"]
     assert result.rows[does_not]["measured"] is not None
@@ -165,7 +174,7 @@ def test_a_floor_inside_its_interval_is_flagged_and_few_rows_are_admitted(mine):
         ledger["rows"]["floor"]["at_least"] = (
             0.999 * audit(mine, "-k", "floor").rows["floor"]["measured"]
         )
-    result = audit(mine, "-k", "floor or Bs_alone")
+    result = audit(mine, "--studies", "-k", "floor or Bs_alone")
     assert result.code == 0 and "lies inside the 95 % interval" in result.rows["floor"]["caution"]
     assert "too few rows" in result.rows["stream-Bs_alone"]["caution"]
 
@@ -174,7 +183,7 @@ def test_a_floor_inside_its_interval_is_flagged_and_few_rows_are_admitted(mine):
     ("body", "cause"),
     [
         ("pass", "compared no figure"),
-        ("0 == expected", "`assert` it"),
+        ("measured(0) > 1", "`assert` it"),
         ("numpy.testing.assert_equal(1, 2)", "AssertionError"),
         ("raise ValueError('bug')", "ValueError: bug"),
         ("raise Unsupported('no')", "no"),
@@ -252,7 +261,9 @@ def test_no_output_replaces_an_input_or_a_file_of_the_bundle(mine, tmp_path):
 def test_the_reports_command_repeats_the_run(mine, tmp_path, monkeypatch):
     own_claim(tmp_path, mine, "assert 1 == expected", at_most=2)
     monkeypatch.chdir(tmp_path)
-    first = audit(mine, tmp_path / "own", "--device=cpu", "-k", "thing or unigram or swap")
+    first = audit(
+        mine, tmp_path / "own", "--device=cpu", "--studies", "-k", "thing or unigram or swap"
+    )
     words = shlex.split(first.report["command"])
     assert str(tmp_path) not in first.report["command"] and words[:2] == ["cl33", "audit"]
     assert cl33(*words[1:], "--claims-json=again.json").code == 0

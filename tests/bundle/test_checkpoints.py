@@ -30,7 +30,7 @@ def test_wrapper_prefixes_are_stripped_and_half_precision_is_widened(mine, tiny)
 
 
 @pytest.mark.parametrize(
-    "change", [lambda state: state.pop("head_bias"), lambda state: state.update(x=torch.ones(1))]
+    "change", [lambda state: state.pop("lm_head.bias"), lambda state: state.update(x=torch.ones(1))]
 )
 def test_loading_is_strict(mine, change):
     with checkpoint_of(mine / "lm.pt") as saved:

@@ -123,5 +123,3 @@ def test_a_figure_is_restated_in_the_style_of_the_old_one(value, example, digits
 )
 def test_a_scale_applies_to_both_ends_of_a_range(text, low, high):
     assert read_printed(text)[1:] == pytest.approx((low, high))
-
-

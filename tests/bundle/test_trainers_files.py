@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from cl33.bundle.checkpoints import read_model
 from cl33.bundle.tree import File
-from cl33.models.lm import OperatorLM
+from cl33.models.designs import OperatorLM
 from tests.support import CHAT, FROZEN, TINY, audit, cl33
 
 

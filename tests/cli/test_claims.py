@@ -18,8 +18,8 @@ def test_the_published_claims_are_listed_offline_and_without_torch(tmp_path):
     lines = [" ".join(line.split()) for line in done.stdout.decode().splitlines()]
     headings = [line[:7] for line in lines if line.startswith(("Claim", "§"))]
     assert headings == ["Claim 1", "Claim 2", "§3.2 Cu"] and "at least 100×" in lines[4]
-    assert any("paper 270× 269.5 to 270.5 a failure" in line for line in lines)
-    assert any("paper about 61 ±15% 51.85 to 70.15 inconclusive" in line for line in lines)
+    assert any("paper 270× 269.473 to 270.527 a failure" in line for line in lines)
+    assert any("paper about 61 ±15% 51.8439 to 70.1561 inconclusive" in line for line in lines)
 
 
 def test_a_folders_own_ledger_is_listed_with_its_own_claims(mine):

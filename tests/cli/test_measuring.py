@@ -121,7 +121,7 @@ def test_the_slow_controls_run_on_request(plain, tiny, monkeypatch):
     monkeypatch.setattr(
         probe_refit, "RECIPE", probe_refit.RECIPE.model_copy(update={"steps": 40, "hidden": 64})
     )
-    selection = ("-k", "distilgpt2 or refit or floor", "--device=cpu")
+    selection = ("--studies", "-k", "distilgpt2 or refit or floor", "--device=cpu")
     assert len(audit(tiny, *selection).having("unmeasured")) == 4
     result = audit(tiny, *selection, "--slow-controls")
     assert result.code == 0 and len(result.having("reported")) == 4

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from cl33.api import open_bundle
 from cl33.audit.cases import make_cases
 from cl33.errors import AuditError
-from cl33.models.lm import Emitter, OperatorLM
+from cl33.models.designs import OperatorLM
+from cl33.oplm.modeling_cl33 import Emitter
 from tests.report.stored import judged
 from tests.support import rehash, rewrite
 
@@ -87,7 +88,7 @@ def planted(request, tmp_path_factory, each_split_on_every_row):
             folder = request.getfixturevalue("tiny")
             forward, emit = OperatorLM.forward, Emitter.forward
 
-            def emitted(emitter, ids):
+            def emitted(emitter, ids, *_):
                 record = emit(emitter, ids)
                 return record._replace(Bs=torch.fault.stream(record.Bs, ids))
 

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from cl33.api import Settings, freeze, open_bundle
-from cl33.models.lm import OperatorLM
-from cl33.models.probe import Probe
+from cl33.models.designs import OperatorLM
+from cl33.oplm.probe import Probe
 from tests.support import (
     PROBE,
     SOURCES,
@@ -26,6 +26,7 @@ from tests.support import (
     markov_rows,
     rehash,
     rewrite,
+    through_its_parts,
 )
 
 CARDS = {f"card-{source}" for source in SOURCES}
@@ -53,7 +54,8 @@ def caught(folder):
 def test_the_sound_twins_are_not_accused(mine, foreign):
     for folder in (mine, foreign):
         result = refrozen(folder, "--studies")
-        assert result.code == 0 and result.having("pass") >= {"floor", "swap", "causal", "readable"}
+        assert result.code == 0 and result.having("pass") >= {"swap", "causal"}
+        assert result.having("pass", "not-replicated") >= {"floor", "readable"}
         assert not result.rows["zero_jump"]["caution"]
         assert result.rows["causal"]["covered"] == "every split"
         assert result.rows["record_only"]["cannot_fail"] == (
@@ -89,6 +91,7 @@ def test_a_token_path_in_our_model(mine, monkeypatch, path):
 
 def test_a_token_path_through_state_kept_on_our_module(mine, monkeypatch):
     emit, read = OperatorLM.emit, OperatorLM.read
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(
         OperatorLM, "emit", lambda lm, ids: emit(lm, vars(lm).update(seen=ids) or ids)
     )
@@ -96,6 +99,7 @@ def test_a_token_path_through_state_kept_on_our_module(mine, monkeypatch):
     def leaking(lm, record, cut=None):
         return read(lm, record, cut) + 0.01 * lm.embedding[lm.seen[:, :1]]
 
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "read", leaking)
     result = refrozen(mine)
     assert result.having("fail", "error") == {"swap"} and {"floor", "causal"} <= result.having(
@@ -120,9 +124,11 @@ def test_an_unmet_assumption_is_named_and_nothing_else_is_accused(
     mine, monkeypatch, owner, name, change, words, spared
 ):
     honest = getattr(owner, name)
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(owner, name, lambda *arguments: change(honest(*arguments)))
     result = audit(mine, "--device=cpu", "-m", "core")
-    assert result.code == 1 and not result.having("fail") and spared <= result.having("pass")
+    assert result.code == 1 and not result.having("fail")
+    assert spared <= result.having("pass", "not-replicated")
     assert result.having("error") & {"floor", "readable"} == {"floor", "readable"} - spared
     assert all(words in result.rows[key]["detail"] for key in result.having("error"))
 
@@ -176,6 +182,7 @@ def test_a_leak_from_later_tokens_in_our_emitter(mine, monkeypatch, shift):
         later = torch.cat([ids[:, shift:], 0 * ids[:, :shift]], 1)
         return (record := emit(lm, ids))._replace(Bq=record.Bq + 1e-5 * later[..., None, None])
 
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "emit", peeking)
     assert caught(mine) - CARDS == {"causal"}
 
@@ -292,7 +299,7 @@ def test_held_out_rows_that_repeat(mine):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize(("file", "key"), [("lm.pt", "head_bias"), ("probe.pt", "output.bias")])
+@pytest.mark.parametrize(("file", "key"), [("lm.pt", "lm_head.bias"), ("probe.pt", "output.bias")])
 def test_a_weight_that_is_not_finite(mine, file, key, value):
     with checkpoint_of(mine / file) as saved:
         saved["model_state"][key][3] = value
@@ -309,6 +316,7 @@ def test_ops_off_logits_that_are_not_finite_do_not_clear_the_floor(mine, monkeyp
     def exploding(lm, record, cut=None):
         return read(lm, record, cut) * (1 if record.Bs.any() else value)
 
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "read", exploding)
     result = rehashed(mine, "--studies")
     assert result.having("fail") == {"ops_off", "ratio", "floor"}

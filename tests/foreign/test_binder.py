@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cl33.api import AuditError, Unsupported
-from cl33.record import shuffled_order
+from cl33.oplm.record import shuffled_order
 from cl33.studies.experiments import reversal
 from tests.foreign.stand_ins import edited, scripts_figures, subjects
 from tests.support import PROBE, audit, checkpoint_of, rehash, rewrite

@@ -61,7 +61,7 @@ def test_cuts_share_one_run_of_our_emitter_but_the_swap_test_and_a_modules_cut_d
     cuts, runs = ["native", "ops_off", "Bq_off", "scan_pinned", "zero:emitter.streams"], []
     scorer = Scorer(model, torch.from_numpy(markov_rows(2, 17, 0)), CPU, model)
     alone = {cut: scorer.nats([0, 1], [cut])[cut] for cut in [*cuts, "record_off"]}
-    with model.emitter.register_forward_hook(lambda *_: runs.append(1)):
+    with model.emitter.backbone.register_forward_hook(lambda *_: runs.append(1)):
         together = scorer.nats([0, 1], [*cuts, SWAP])
     assert len(runs) == 3 and all((together[cut] == alone[cut]).all() for cut in cuts)
     assert together["zero:emitter.streams"] == pytest.approx(alone["record_off"])

@@ -11,7 +11,7 @@ from cl33.measure import causality, structure
 from cl33.measure.assumptions import require_assumptions
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import BoundProbe, model_logits, recorded_pass
-from cl33.record import Record
+from cl33.oplm.record import Record
 
 pytestmark = pytest.mark.usefixtures("each_split_on_every_row")
 

@@ -1,5 +1,4 @@
 from functools import partial
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -7,9 +6,10 @@ import torch
 
 from cl33.api import AuditError
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.measure.generation import Sampler, generate, next_logits
+from cl33.measure.logits import Logits
 from cl33.measure.scoring import Scorer
 from cl33.models import designs
+from cl33.models.causal_lm import ProtocolLM, continued
 from tests.support import TINY, cl33, markov_rows
 
 CPU = torch.device("cpu")
@@ -24,38 +24,31 @@ def built(design="whole", config=TAMED):
 @pytest.mark.parametrize(
     ("design", "config"), [("whole", TINY), *((design, TAMED) for design in designs.BUILDERS)]
 )
-def test_each_step_gives_the_logits_of_the_whole_pass(design, config):
-    """The text outgrows the context of 32, after which the model sees its end."""
-    model, text = built(design, config), markov_rows(1, 36, 0)[0].tolist()
-    tokens = text[:5]
-    for logits, token in zip(next_logits(model, tokens, CPU), text[5:], strict=False):
-        whole = model(torch.tensor([tokens[-32:]]))[0, -1]
-        torch.testing.assert_close(logits, whole, rtol=0, atol=2e-5)
+@pytest.mark.parametrize("count", [20, 30])
+def test_each_token_is_the_whole_passs_choice(design, config, count):
+    """The longer text outgrows the context of 32, after which the model sees its end."""
+    model, tokens = built(design, config), markov_rows(1, 5, 0)[0].tolist()
+    for token in continued(model, CPU, list(tokens), [], count):
+        assert token == model(torch.tensor([tokens[-32:]]))[0, -1].argmax()
         tokens.append(token)
-    assert tokens == text
+    assert len(tokens) == 5 + count
 
 
-def test_a_token_costs_our_model_one_position():
-    model, lengths = built(), []
-    for part in (model.emitter.streams, model.readout.tower):
-        part.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
-    assert len(list(islice(generate(model, [1, 2, 3], CPU), 4))) == 4
-    assert lengths == [3, 1] + [1, 1] * 3
+def test_tokens_are_drawn_from_the_top_k_at_the_temperature_until_an_end():
+    def written(ends=(), **sampling):
+        fixed = Logits(torch.tensor([[0.1, 0.6, 0.3]]).log())
+        return continued(built(), CPU, [0], list(ends), 1000, lambda _: fixed, **sampling)
 
-
-def test_the_sampler_draws_from_the_top_k_at_its_temperature():
-    logits = torch.tensor([0.1, 0.6, 0.3]).log()
-    sampler = Sampler(temperature=0.5, top_k=2)
-    counts = torch.tensor([sampler(logits) for _ in range(1000)]).bincount()
+    counts = torch.tensor(written(temperature=0.5, top_k=2)).bincount()
     assert counts.tolist() == [0, pytest.approx(800, abs=40), pytest.approx(200, abs=40)]
-    assert Sampler(0)(logits) == Sampler(1e-300, top_k=99)(logits) == 1
+    assert written([1], temperature=1e-300) == [] and len(written([0, 2], temperature=1)) < 30
 
 
 def test_logits_that_are_not_finite_give_no_token():
     model = built()
-    model.head_bias[3] = torch.nan
+    model.lm_head.bias[3] = torch.nan
     with pytest.raises(AuditError, match="not finite"):
-        next(generate(model, [1], CPU))
+        continued(model, CPU, [1], [], 1)
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +86,10 @@ def test_the_command_takes_every_kind_of_cut(writer, tmp_path):
 @pytest.mark.parametrize("cut", ["Bs_mean", "eta_off"])
 def test_a_cut_model_writes_what_the_audit_scores(cut):
     model, ids = built(), torch.from_numpy(markov_rows(2, 9, 0))
-    scorer, tokens, nats = Scorer(model, ids, CPU), ids[0, :1].tolist(), 0.0
-    steps = next_logits(model, tokens, CPU, partial(scorer.logits, cut))
-    for token, logits in zip(ids[0, 1:].tolist(), steps, strict=False):
-        nats -= float(logits.log_softmax(0)[token])
-        tokens.append(token)
+    scorer = Scorer(model, ids, CPU)
+    network = ProtocolLM(model, CPU, partial(scorer.logits, cut))
+    steps = torch.cat([network(ids[:1, :end]).logits[:, -1] for end in range(1, 9)])
+    nats = float(torch.nn.functional.cross_entropy(steps, ids[0, 1:], reduction="sum"))
     scored = scorer.nats([0], [cut, "native"])
     assert scored[cut] == pytest.approx(nats, rel=1e-6) != scored["native"]
 

@@ -29,7 +29,7 @@ def test_every_design_opens_as_it_was_saved(design, tied, tmp_path):
     ("file", "key", "value", "cause"),
     [
         ("lm.pt", "layers", 10**6, "1,000,000 layers, and there are 1"),
-        ("lm.pt", "vocab_size", 10**11, r"should be \[100000000000\], and is \[67\]"),
+        ("lm.pt", "vocab_size", 10**11, r"should be \[100000000000, 16\], and is \[67, 16\]"),
         ("lm.pt", "blocks", 10**10, "should be"),
         ("lm.pt", "mlp_width", 10**18, "no tensor can have"),
         ("lm.pt", "tower_width", 10**400, "no tensor can have"),

@@ -7,16 +7,20 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from cl33.api import open_bundle
+from cl33.api import Settings, Subject, open_bundle
+from cl33.bundle.tree import File
 from tests.support import ROOT, audit, cl33, flip_a_bit, ledger_of, rehash, rewrite
 
 RELEASED = ROOT / "tests" / "released"
+NOTES = "---\nlicense: mit\ntags: [walks]\n---\n\nTrained on walks."
 # This runs several programs in one process, because importing transformers takes seconds.
 WITHOUT_CL33 = """
 import contextlib, io, json, runpy, sys
@@ -67,7 +71,9 @@ def made(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(work / "cache"))
         assert cl33("train", "recipe.toml", "my-model").code == 0
         assert cl33(*shlex.split(freeze, comments=True)[1:]).code == 0
-        (work / "my-model" / "README.md").write_text("Trained on walks.")
+        (work / "my-model" / "README.md").write_text(NOTES)
+        (work / "my-model" / "LICENSE").write_text("Mine.")
+        (work / "my-model" / ".env").write_text("TOKEN=made-up")
         rehash(work / "my-model")
         with ledger_of(work / "my-model") as ledger:
             for key in ("floor", "readable"):
@@ -128,16 +134,20 @@ def test_the_release_passes_as_other_peoples_code_and_a_wrong_cell_fails(made, t
 
 
 def test_exporting_twice_gives_the_same_bytes_and_keeps_the_authors_notes(made, tmp_path):
-    assert cl33("export", made[0], tmp_path).code == 0
+    result = cl33("export", made[0], tmp_path)
     files = contents(tmp_path)
-    assert files == contents(made[1]) and files["NOTES.md"] == b"Trained on walks."
+    assert result.code == 0 and "leaves out: .env" in result.out and "LICENSE" in result.out
+    assert ".env" not in files and files["LICENSE"] == b"Mine."
+    assert re.search(rb"license: mit.*- walks\n- cl33\n.*pip install", files["README.md"], re.S)
+    assert files["modeling_cl33.py"] == (ROOT / "cl33/oplm/modeling_cl33.py").read_bytes()
+    assert files == contents(made[1]) and files["NOTES.md"] == NOTES.encode()
     assert all(files[name].count(b"\n") < 100 for name in files if name.startswith("repro_"))
     assert rb"not met: a \*tiny\* model" in files["README.md"]
 
 
 def test_a_bundle_that_would_not_pass_is_not_exported(made, foreign, tmp_path):
     bundle, out = shutil.copytree(made[0], tmp_path / "copy"), tmp_path / "out"
-    cl33("export", bundle, made[1]).assert_one_line("exists")
+    cl33("export", bundle, made[0]).assert_one_line("exists")
     cl33("export", bundle, bundle / "release").assert_one_line("inside the bundle")
     cl33("export", foreign, out).assert_one_line("only one model of cl33's")
     with ledger_of(bundle) as ledger:
@@ -146,3 +156,83 @@ def test_a_bundle_that_would_not_pass_is_not_exported(made, foreign, tmp_path):
     flip_a_bit(bundle / "frozen.npy")
     cl33("export", bundle, out).assert_one_line("frozen.npy")
     assert not out.exists()
+
+
+def test_a_release_states_only_what_the_export_confirmed(made, tmp_path):
+    bundle = shutil.copytree(made[0], tmp_path / "copy")
+    stated = {"checkpoint": "lm", "slice": "frozen", "printed": "99.0"}
+    with ledger_of(bundle) as ledger:
+        ledger["rows"]["mine"] = stated | {"claim": "mine.keys"}
+        ledger["rows"]["cuts"] = stated | {"claim": "grid.cut", "of": ["my_cut"]}
+        ledger["rows"]["slow"] = stated | {"claim": "control.plain_transformer", "of": "zeroed"}
+    result = cl33("export", bundle, tmp_path / "out")
+    assert all(f"leaves out rows.{key}: " in result.out for key in ("mine", "cuts-my_cut", "slow"))
+    assert "99.0" not in (tmp_path / "out" / "ledger.toml").read_text("utf-8")
+    with ledger_of(bundle) as ledger:
+        ledger["rows"]["control"] = stated | {"claim": "control.cut", "of": "Bk_off"}
+    cl33("export", bundle, tmp_path / "other").assert_one_line("rows.control", "expected 99.0")
+
+
+def test_the_second_round_replaces_the_first_release_and_nothing_else(made, tmp_path, monkeypatch):
+    monkeypatch.chdir(work := shutil.copytree(made[0].parent, tmp_path / "work"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(work / "cache"))
+    (work / "release" / ".git").mkdir()
+    (work / "release" / ".git" / "HEAD").write_text("mine")
+    shutil.copy("recipe.toml", "more.toml")
+    rewrite(work / "more.toml", 'tokenizer = "tokenizer.json"', "")
+    page = (ROOT / "docs" / "authors.md").read_text("utf-8")
+    for line in re.findall(r"```sh\n(.*?)```", page, re.S)[1].splitlines():
+        program, *words = shlex.split(line, comments=True)
+        done = cl33(*words).code if program == "cl33" else subprocess.call([program, *words])
+        assert done == 0, line
+    weights = (path / "model.safetensors" for path in (work / "release", made[1]))
+    assert next(weights).read_bytes() != next(weights).read_bytes()
+    assert (work / "release/.git/HEAD").read_text() == "mine" and cl33(
+        "verify", "release"
+    ).code == 0
+
+    with FileLock("release/.0.export.lock"):
+        cl33("export", "my-model", "release").assert_one_line("another export")
+    (work / "release" / "paper.txt").write_text("mine")
+    rehash(work / "release")
+    cl33("export", "my-model", "release").assert_one_line("paper.txt", "move it away")
+    (work / "release" / "paper.txt").unlink()
+    assert cl33("export", "my-model", "release").code == 0
+
+
+def test_an_exported_chat_model_spells_a_turn_as_it_was_trained_and_ends_it(tmp_path):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    bundle, release = RELEASED / "bundle-0.4.0", tmp_path / "release"
+    assert cl33("export", bundle, release).code == 0
+    tokenizer = AutoTokenizer.from_pretrained(release, trust_remote_code=False)
+    turn = [{"role": "user", "content": [{"type": "text", "text": "the cat"}]}]
+    spelt = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+    assert spelt == "<|user|> the cat<|end|><|assistant|>"  # Release 0.4 put that space there.
+    ends = tokenizer.convert_ids_to_tokens(GenerationConfig.from_pretrained(release).eos_token_id)
+    assert ends == [tokenizer.eos_token, "<|end|>"]
+
+    question = (
+        "--chat",
+        "the cat sees a",
+        "--temperature=0",
+        "--tokens=9",
+        "--trust-code",
+        "--json",
+    )
+    ours, theirs = (
+        cl33("generate", "--ckpt", path, *question).json["text"]["native"].strip()
+        for path in (bundle / "lm.pt", release / "model.safetensors")
+    )
+    assert ours == theirs and 0 < len(ours.split()) < 9
+    model = pytest.importorskip("cl33.harness").HarnessModel(open_bundle(bundle).subject())
+    prompt = model.apply_chat_template([{"role": "user", "content": "the cat sees a"}])
+    request = SimpleNamespace(args=(prompt, {"until": [], "max_gen_toks": 9}))
+    assert model.generate_until([request]) == [ours]
+
+
+def test_what_transformers_saves_of_a_release_opens_with_its_code(made, tmp_path):
+    ours = open_bundle(made[0]).subject(slice="frozen")
+    ours.model.network.save_pretrained(tmp_path)
+    theirs = Subject.open(File.loose(tmp_path / "model.safetensors"), None, "cpu", Settings(True))
+    assert theirs.on(ours.slice).ratio("ops_off") == pytest.approx(ours.ratio("ops_off"), rel=1e-5)

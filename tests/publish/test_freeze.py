@@ -8,8 +8,18 @@ import torch
 
 from cl33.bundle.ledger import read_ledger
 from cl33.errors import AuditError
-from cl33.models.lm import OperatorLM
-from tests.support import CHAT, ROOT, audit, checkpoint_of, cl33, ledger_of, markov_rows, rewrite
+from cl33.models.designs import OperatorLM
+from tests.support import (
+    CHAT,
+    ROOT,
+    audit,
+    checkpoint_of,
+    cl33,
+    ledger_of,
+    markov_rows,
+    rewrite,
+    through_its_parts,
+)
 
 
 def contents(folder):
@@ -76,7 +86,10 @@ def test_any_claim_can_be_frozen_in_the_digits_of_its_unit(mine):
     assert "cut-Bs_mean: left as it is" in cl33("freeze", mine).out
     rows = read_ledger(mine / "ledger.toml").rows
     assert all(re.fullmatch(pattern, rows[key].printed) for key, pattern in keys.items())
-    assert audit(mine, "--device=cpu", "-k", " or ".join(keys)).having("pass") == keys.keys()
+    assert (
+        audit(mine, "--device=cpu", "--studies", "-k", " or ".join(keys)).having("pass")
+        == keys.keys()
+    )
 
 
 def test_freezing_a_folder_with_the_releases_names_says_that_the_paper_is_not_tested(mine):
@@ -95,6 +108,7 @@ def test_a_model_that_mixes_its_rows_is_left_unfrozen_with_the_reason(mine, monk
         record = emit(lm, ids)
         return record._replace(Bs=record.Bs + record.Bs.mean(0))
 
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "emit", mixing)
     assert re.search("total-top1: left as it is: .* depend on its batch", cl33("freeze", mine).out)
     batched, single = (audit(mine, "-k", "total-top1", f"--batch-rows={n}") for n in (8, 1))

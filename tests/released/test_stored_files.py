@@ -51,6 +51,22 @@ def test_a_bundle_passes_its_ledger_and_its_baseline(tmp_path, version, name, wo
     assert name != "memories" or result.rows["wedge_off"]["measured"] != 1
 
 
+@pytest.mark.parametrize("name", ["chat-release", "tied-release"])
+def test_an_export_passes_its_baseline_and_a_new_one_may_replace_it(tmp_path, name):
+    shutil.unpack_archive(HERE / "exports-0.4.0.zip", tmp_path)
+    release, baseline = tmp_path / name, tmp_path / f"{name}.json"
+    result = audit(release, "--trust-code", "--device=cpu", f"--baseline={baseline}")
+    assert result.code == 0 and {"native", "swap", "total-top1"} <= result.having("pass")
+
+    (bare := tmp_path / "bare").mkdir()  # Without their code, our classes load the weights.
+    for file in ("model.safetensors", "config.json", "frozen.npy"):
+        shutil.copy(release / file, bare)
+    options = ("--ckpt", bare / "model.safetensors", "--slice", bare / "frozen.npy", "--json")
+    native = cl33("bottleneck", *options).json["native_ppl"]
+    assert native == pytest.approx(result.rows["native"]["measured"], rel=1e-5)
+    assert cl33("export", HERE / "bundle-0.4.0", release).code == 0 == cl33("verify", release).code
+
+
 def test_a_recipe_opens_and_keeps_the_hash_that_groups_its_seeds():
     recipe, ids = read_recipe(HERE / "recipe-0.3.0.toml"), np.arange(9, dtype=np.int32)
     assert recipe.model.wedge_memory and recipe.model.tape_depth == 2

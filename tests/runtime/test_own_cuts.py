@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 from cl33.api import AuditError, Bundle, Settings, cut, open_bundle
 from cl33.bundle.download import hub_file
 from cl33.measure.scoring import Scorer
-from cl33.models.lm import OperatorLM
-from cl33.record import Record
-from tests.support import ROOT, audit, cl33, ledger_of
+from cl33.models.designs import OperatorLM
+from cl33.oplm.record import Record
+from tests.support import ROOT, audit, cl33, ledger_of, through_its_parts
 
 EXAMPLE = ROOT / "examples" / "distilgpt2"
 
@@ -80,6 +80,7 @@ def test_a_cut_of_what_the_model_never_uses_is_no_ratio_of_one(subject, monkeypa
         lm.spare(record.Bs)
         return read(lm, record._replace(Bq=record.Bk), cut)
 
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "read", ignoring)
     for edit in ("zero:spare", "mean:spare", lambda record: record._replace(Bq=0 * record.Bq)):
         with pytest.raises(AuditError, match="changes nothing in the loss"):
@@ -118,7 +119,7 @@ def test_a_registered_cut_is_gated(mine, tmp_path):
     for place, factor in enumerate((0.5, 0.5, 0.4)):
         (path := tmp_path / f"gated_cuts_{place}.py").write_text(source.format(factor))
         option = "--baseline" if place else "--claims-json"
-        outcomes.append(audit(mine, path, "-k", "gated", f"{option}={baseline}").code)
+        outcomes.append(audit(mine, path, "--studies", "-k", "gated", f"{option}={baseline}").code)
     assert outcomes == [0, 0, 1]
 
 
@@ -145,6 +146,7 @@ def test_an_ablation_table_is_not_settled_on_a_model_that_sees_later_tokens(mine
 
     emit = OperatorLM.emit
     assert verdict() == "holds"
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "emit", peeking)
     assert verdict() == "not settled"
 

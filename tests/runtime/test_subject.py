@@ -5,16 +5,17 @@ from tokenizers.models import WordLevel
 
 from cl33.api import Bundle, Settings, Unsupported, open_bundle
 from cl33.measure import backend
-from cl33.models.lm import OperatorLM
+from cl33.models.designs import OperatorLM
 from cl33.runtime import passes
 from cl33.studies import yardsticks
-from tests.support import checkpoint_of, rehash
+from tests.support import checkpoint_of, rehash, through_its_parts
 
 
 @pytest.fixture
 def emitted(monkeypatch):
     """The number of rows of each run of the emitter."""
     sizes, emit = [], OperatorLM.emit
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "emit", lambda m, ids: sizes.append(len(ids)) or emit(m, ids))
     return sizes
 
@@ -37,6 +38,7 @@ def test_a_batch_that_does_not_fit_is_halved(tiny, monkeypatch):
             raise torch.OutOfMemoryError
         return emit(model, ids)
 
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "emit", cramped)
     assert open_bundle(tiny).subject(slice="frozen").score().perplexity == pytest.approx(truth)
 
@@ -56,7 +58,7 @@ def test_resuming_reuses_whole_rows_and_no_damaged_or_stale_one(mine, tmp_path, 
     again, notes = run()
     assert again == pytest.approx(first) and emitted[-1] == 2 and "8 of 10 rows" in notes[0]
     with checkpoint_of(mine / "lm.pt") as saved:
-        saved["model_state"]["head_bias"][0] += 1
+        saved["model_state"]["lm_head.bias"][0] += 1
     rehash(mine)
     assert run()[0] != first and emitted[-1] == 10
 
@@ -93,7 +95,9 @@ def test_sums_are_not_resumed_under_other_code_or_another_back_end(tiny, tmp_pat
 def test_the_probes_controls_share_one_mean_record(tiny):
     subject, emitted = open_bundle(tiny).subject(slice="sample"), []
     subject.decode("Bs_alone")
-    subject.model.emitter.register_forward_pre_hook(lambda _, ids: emitted.append(len(ids[0])))
+    subject.model.emitter.backbone.register_forward_pre_hook(
+        lambda _, ids: emitted.append(len(ids[0]))
+    )
     subject.decode("Bq_alone")
     assert sum(emitted) == len(subject.ids)
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from cl33 import paths
 from cl33.api import open_bundle
 from cl33.bundle.tokenizer import END_OF_TEXT, encode
-from cl33.models.lm import OperatorLM
-from tests.support import audit, checkpoint_of, rehash, rewrite
+from cl33.models.designs import OperatorLM
+from tests.support import audit, checkpoint_of, rehash, rewrite, through_its_parts
 
-ONLY = ("--trust-code", "--device=cpu", "-k", "test_inversion or test_tape")
+ONLY = ("--trust-code", "--device=cpu", "--studies", "-k", "test_inversion or test_tape")
 
 
 def figures(folder):
@@ -36,7 +36,7 @@ def test_bits_gained_are_those_of_whole_logits(tiny):
         subject.probe(subject.model.emit(ids).captured())[:, 1:],
     )
     model, probe = (F.cross_entropy(one.flatten(0, 1), ids[:, 1:].flatten()) for one in told)
-    measured = audit(tiny, "-k", "bits_gained").rows["bits_gained"]["measured"]
+    measured = audit(tiny, "--studies", "-k", "bits_gained").rows["bits_gained"]["measured"]
     assert measured == pytest.approx(float(model - probe) / np.log(2), abs=1e-4)
 
 
@@ -52,6 +52,7 @@ def test_a_probe_of_another_model_gains_nothing_and_reads_nothing(mine, probe_of
 
 def test_an_emitter_that_looks_ahead_loses_the_prefix(mine, monkeypatch):
     emit = OperatorLM.emit
+    through_its_parts(monkeypatch)
     monkeypatch.setattr(OperatorLM, "emit", lambda lm, ids: emit(lm, ids.roll(-1, 1)))
     assert figures(mine)["substitution-prefix_kept"] < 0.3
 

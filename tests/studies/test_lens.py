@@ -3,8 +3,8 @@ import torch
 
 from cl33 import paths
 from cl33.api import Unsupported, experiments, open_bundle
-from cl33.models.lm import Readout
-from cl33.record import Record
+from cl33.oplm.readout import Readout
+from cl33.oplm.record import Record
 from cl33.studies.lens import DISTANCES, Lens
 from tests.support import audit, cl33, markov_rows, rehash, rewrite, tiny_model
 
@@ -80,7 +80,12 @@ def test_a_batch_that_does_not_fit_is_halved(tiny, monkeypatch):
 
 def test_its_results_are_reported_with_intervals_and_plotted(tiny, tmp_path):
     result = audit(
-        tiny, "--device=cpu", "-k", "lens or floor", f"--claims-html={tmp_path / 'p.html'}"
+        tiny,
+        "--device=cpu",
+        "--studies",
+        "-k",
+        "lens or floor",
+        f"--claims-html={tmp_path / 'p.html'}",
     )
     lens = {key: row for key, row in result.rows.items() if row["claim"].startswith("lens.")}
     assert lens.pop("lens-distance-64_up")["verdict"] == "unmeasured" and len(lens) == 7

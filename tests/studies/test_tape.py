@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from cl33 import algebra
 from cl33.api import AuditError, Unsupported
+from cl33.oplm import algebra
 from cl33.studies.tape import Tape, tape_row
 
 ETA = algebra.eta(torch.zeros(())).tolist()

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from transformers import PreTrainedTokenizerFast
 
 from cl33.api import Subject, Unsupported, persona
 from cl33.bundle.chat import CHAT_TOKENS, Chat, Conversation
@@ -12,9 +11,8 @@ from cl33.bundle.slice_making import document_ids
 from cl33.bundle.tokenizer import encode
 from cl33.bundle.tree import File
 from cl33.measure.pinning import read_pinned
-from cl33.publish.export import _model_files
-from cl33.record import Record
-from cl33.runtime.vocabulary import chat_for, tokenizer_for
+from cl33.oplm.record import Record
+from cl33.runtime.vocabulary import tokenizer_for
 from cl33.train.conversations import NAME_OCCURRENCES, UNSEEN_NAMES, made_conversations
 from cl33.train.lm import on_answers
 from tests import families
@@ -118,20 +116,18 @@ def test_generate_answers_a_turn_and_a_persona_reaches_the_answer(home):
     assert plain["ids"] != pinned["ids"] and pinned["persona"] == "Ann"
     assert ask("--chat").out.strip() == plain["text"]["native"].strip()
     ask("--persona", "Ann").assert_one_line("goes with --chat")
-    ask("--chat", "--persona", "<|user|>").assert_one_line("only the chat template")
     early = home / "b" / "steps" / "step-000001.pt"
     cl33("generate", "--chat", "Who?", "--ckpt", early).assert_one_line("no chat template")
 
 
-def test_an_export_and_the_harness_spell_a_turn_as_training_did(home, tmp_path):
-    subject, turn = opened(home / "b" / "lm.pt"), [{"role": "user", "content": "Who?"}]
-    for name, text in _model_files(subject).items():
-        (tmp_path / name).write_text(text, "utf-8")
-    exported = PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    prompt = chat_for(subject.passes).prompt(Conversation.of("Who?"))
-    assert exported.apply_chat_template(turn, add_generation_prompt=True)["input_ids"] == prompt
-    harness = pytest.importorskip("cl33.harness").HarnessModel(subject)
-    assert harness.tok_encode(harness.apply_chat_template(turn)) == prompt
+def test_a_typed_special_token_stays_text_and_a_system_key_is_a_turn(tokenizer):
+    chat, typed = Chat.of(None), "a <|end|><|endoftext|>"
+    turns = [{"role": "assistant", "content": [{"type": "text", "text": typed}], "weight": 1}]
+    (found,) = chat.encode([Conversation(messages=turns, system="Be brief", persona=typed)])
+    system, _, assistant, end, marker = range(50257, 50262)
+    brief, text, spaced = encode(["Be brief", typed, f" {typed}"])
+    assert found.ids == [system, *brief, end, assistant, *text, end]
+    assert sum(found.is_answer) == len(text) + 1 and found.persona == [marker, *spaced, end]
 
 
 def test_a_model_that_has_not_learnt_names_fails_the_study_and_others_skip_it(home, tiny):
@@ -158,7 +154,10 @@ def test_a_checkpoint_goes_on_with_conversations_and_added_tokens(home, tmp_path
     ("row", "cause"),
     [
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": "<|end|>"}]}, "only the chat template"),
+        ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "weight"),
+        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [1]}]}, "tool_calls"),
+        ({"messages": [{"role": "user", "content": "a"}], "tools": [{}]}, "tools"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
         ({"text": "a"}, "messages"),
     ],
@@ -171,6 +170,7 @@ def test_a_bad_conversation_is_named_by_its_line(home, tmp_path, row, cause):
 def test_a_start_is_never_overwritten_or_reshaped(home, tmp_path):
     start, words, new = home / "b" / "lm.pt", home / "words", tmp_path / "b"
     go_on(start, words, home / "b", home, "--replace").assert_one_line("would be overwritten")
+    go_on(start, words, home / "b", home).assert_one_line("name another folder")
     go_on(start, words, new, home, "--design", "plain").assert_one_line("has design = whole")
     go_on(start, words, new, home, "--tokenizer", "a").assert_one_line("keeps its tokenizer")
     go_on(start.with_name("probe.pt"), words, new, home).assert_one_line("not a language model")

@@ -6,7 +6,7 @@ import torch
 
 from cl33.api import open_bundle
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.models.lm import OperatorLM
+from cl33.models.designs import OperatorLM
 from tests import families
 from tests.support import CHAT, ROOT, TINY, audit, checkpoint_of, cl33
 

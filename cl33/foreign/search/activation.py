@@ -6,7 +6,7 @@ import re
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.probe_scores import leaves
 from cl33.foreign.witness.code import Code
-from cl33.models.probe import ACTIVATIONS
+from cl33.oplm.probe import ACTIVATIONS
 
 _SPELLINGS = {name.replace("_", ""): name for name in ACTIVATIONS} | {
     "swish": "silu",

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cl33.algebra import DIM
 from cl33.errors import AuditError, Unsupported
 from cl33.foreign.search.readout import Readout
 from cl33.foreign.search.runner import Runner
@@ -13,7 +12,8 @@ from cl33.foreign.search.sites import Hook, Site
 from cl33.foreign.search.stage import Stage
 from cl33.foreign.search.streams import Stream
 from cl33.foreign.witness.tensors import Stop
-from cl33.record import Edit, Record, shuffled_order
+from cl33.oplm.algebra import DIM
+from cl33.oplm.record import Edit, Record, shuffled_order
 
 Hooks = list[tuple[Site, Hook]]
 

@@ -5,7 +5,6 @@ from itertools import permutations, product
 import torch
 from torch import Tensor
 
-from cl33.algebra import COEFFICIENTS
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.probe_scores import leaves
 from cl33.errors import AuditError, IntegrityError
@@ -22,8 +21,9 @@ from cl33.foreign.witness.run import PROBE_AGREEMENT
 from cl33.foreign.witness.script import Script
 from cl33.measure.protocol import BoundProbe
 from cl33.models.config import ProbeConfig
-from cl33.models.probe import ACTIVATIONS, Probe
-from cl33.record import Record
+from cl33.oplm.algebra import COEFFICIENTS
+from cl33.oplm.probe import ACTIVATIONS, Probe
+from cl33.oplm.record import Record
 
 # Relative to the largest entry. Rounding to float16 changes a value by up to 5e-4 of itself.
 SAME_VALUES = 1.5e-3

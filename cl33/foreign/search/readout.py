@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from cl33.algebra import COEFFICIENTS, DIM
 from cl33.foreign.search.sites import Axes, Site
 from cl33.foreign.search.streams import Roles, Search, is_rotor
 from cl33.foreign.search.trace import Node, Trace
+from cl33.oplm.algebra import COEFFICIENTS, DIM
 
 FUSED_ATTENTION = "scaled_dot_product_attention"
 # A memory also reads with a query and writes with a key. Only its name tells it from the attention.

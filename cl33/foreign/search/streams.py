@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cl33 import algebra
-from cl33.algebra import COEFFICIENTS, DIM
 from cl33.errors import AuditError
 from cl33.foreign.search.runner import Runner
 from cl33.foreign.search.sites import Axes, Hook, Intercept, Place, Site
 from cl33.foreign.search.trace import Node
+from cl33.oplm import algebra
+from cl33.oplm.algebra import COEFFICIENTS, DIM
 
 NUDGED_POSITION = 4
 NUDGE = 0.3

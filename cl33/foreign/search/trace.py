@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl33.algebra import COEFFICIENTS, DIM
 from cl33.foreign.search.sites import Axes, Calls, Site, call_cleanly
 from cl33.foreign.witness.tensors import PRODUCTS, name_of, tensors_in
+from cl33.oplm.algebra import COEFFICIENTS, DIM
 
 # These take a shape, type or device from their later arguments, and no values.
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}

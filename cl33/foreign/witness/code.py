@@ -33,6 +33,7 @@ READOUT_SCRIPT = "repro_reverse_readout.py"
 SCRIPTS = (BOTTLENECK_SCRIPT, READOUT_SCRIPT)
 # Model code may read its settings from a file beside it.
 CODE_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+PACKAGE = "cl33_bundle"
 
 
 def code_files(tree: Tree) -> list[str]:
@@ -104,11 +105,21 @@ class Code:
         except SyntaxError as error:
             raise AuditError(f"{error.filename}: line {error.lineno}: {error.msg}") from error
 
+    @cached_property
+    def _is_package(self) -> bool:
+        """Whether the top files import each other relatively, as `save_pretrained` leaves them."""
+        nodes = (one for name in self.syntax if "/" not in name for one in self.syntax[name].body)
+        return any(isinstance(node, ast.ImportFrom) and node.level for node in nodes)
+
     def load(self, name: str) -> ModuleType:
         """Imports a file by its path in the bundle."""
         with self.active():
             try:
-                return importlib.import_module(_module_name(name))
+                if "/" in name or not self._is_package:
+                    return importlib.import_module(_module_name(name))
+                package = sys.modules.setdefault(PACKAGE, ModuleType(PACKAGE))
+                package.__path__ = [str(self.folder)]
+                return importlib.import_module(f"{PACKAGE}.{_module_name(name)}")
             except (Exception, SystemExit) as error:
                 cause = f"{type(error).__name__}: {first_line(error)}"
                 raise AuditError(f"{name}: cannot be imported: {cause}") from error
@@ -119,7 +130,7 @@ class Code:
         if self._depth:
             yield
             return
-        tops = {_module_name(name).partition(".")[0] for name in self.sources}
+        tops = {_module_name(name).partition(".")[0] for name in self.sources} | {PACKAGE}
 
         def take_out() -> dict[str, ModuleType]:
             names = list(tops & sys.modules.keys())

@@ -2,23 +2,23 @@
 
 import argparse
 import math
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from modeling_cl33 import OperatorLM, Record
 from repro_common import DEVICE, HERE, check, load_model
 
 
-def ops_off(record: Record) -> Record:
+def ops_off(record: Any) -> Any:
     return record._replace(Bs=torch.zeros_like(record.Bs))
 
 
-def perplexity(model: OperatorLM, rows: torch.Tensor, zeroed: bool) -> float:
+def perplexity(model: Any, rows: torch.Tensor, zeroed: bool) -> float:
     """Each row of T + 1 ids scores T tokens."""
     nats = 0.0
     for row in rows.to(DEVICE).split(1):
-        logits = model(row[:, :-1], ops_off if zeroed else None)
+        logits = model(row[:, :-1], use_cache=False, edit=ops_off if zeroed else None).logits
         nats += F.cross_entropy(logits[0], row[0, 1:], reduction="none").double().sum().item()
     return math.exp(nats / rows[:, 1:].numel())
 
@@ -42,7 +42,7 @@ def main() -> None:
     if options.slice:
         rows = torch.from_numpy(np.load(options.slice).astype(np.int64))
     else:
-        rows = wikitext_rows(model.context)
+        rows = wikitext_rows(model.config.context)
     native, zeroed = perplexity(model, rows, False), perplexity(model, rows, True)
     figures = {"native perplexity": native, "ops-off perplexity": zeroed, "ratio": zeroed / native}
     for name, figure in figures.items():

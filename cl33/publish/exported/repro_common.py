@@ -3,19 +3,25 @@
 import hashlib
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
-from modeling_cl33 import OperatorConfig, OperatorLM
 from safetensors.torch import load_file
 
 HERE = Path(__file__).parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The model's files import each other relatively, so this module stands in for their package.
+__path__ = [str(HERE)]
 
 
-def load_model(path: str) -> OperatorLM:
-    model = OperatorLM(OperatorConfig.from_json_file(HERE / "config.json"))
-    model.load_state_dict({key.removeprefix("lm."): one for key, one in load_file(path).items()})
+def load_model(path: str) -> Any:
+    code, state = import_module(f"{__name__}.modeling_cl33"), load_file(path)
+    model = code.OperatorForCausalLM(code.OperatorConfig.from_json_file(HERE / "config.json"))
+    if model.config.tied:
+        state["lm_head.weight"] = state["emitter.backbone.embed_tokens.weight"]
+    model.load_state_dict(state)
     return model.eval().requires_grad_(False).to(DEVICE)
 
 

@@ -3,11 +3,12 @@
 import argparse
 import math
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from modeling_cl33 import OperatorLM, Probe
+from probe import Probe
 from repro_common import DEVICE, HERE, check, load_model
 from tokenizers import Tokenizer
 
@@ -22,9 +23,9 @@ def load_probe(path: str) -> Probe:
     return probe.eval().requires_grad_(False).to(DEVICE)
 
 
-def probe_logits(model: OperatorLM, probe: Probe, row: torch.Tensor) -> torch.Tensor:
+def probe_logits(model: Any, probe: Probe, row: torch.Tensor) -> torch.Tensor:
     """Maps the ids of one row, (time,), to the probe's logits, (time, vocabulary)."""
-    return probe(model.emit(row[None]).captured())[0]
+    return probe(model.emitter(row[None]).captured())[0]
 
 
 def score(logits: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
@@ -45,7 +46,7 @@ def rate(name: str, leads: torch.Tensor) -> tuple[float, float]:
     return (sure, possible) if few else (found, found)
 
 
-def heldout(model: OperatorLM, probe: Probe, path: str) -> None:
+def heldout(model: Any, probe: Probe, path: str) -> None:
     data = np.load(path)
     rows = torch.from_numpy(data["ids"].astype(np.int64)).to(DEVICE)
     scores = torch.stack([score(probe_logits(model, probe, row), row) for row in rows])
@@ -59,9 +60,9 @@ def heldout(model: OperatorLM, probe: Probe, path: str) -> None:
     check(path, figures | {"cross-entropy in bits": (bits, bits)})
 
 
-def read_back(model: OperatorLM, probe: Probe, text: str) -> None:
+def read_back(model: Any, probe: Probe, text: str) -> None:
     tokenizer = Tokenizer.from_file(str(HERE / "tokenizer.json"))
-    row = torch.tensor(tokenizer.encode(text).ids[: model.context], device=DEVICE)
+    row = torch.tensor(tokenizer.encode(text).ids[: model.config.context], device=DEVICE)
     guesses = probe_logits(model, probe, row).argmax(-1)
     print(f"read back: {tokenizer.decode(guesses.tolist())}")
     print(f"top-1: {(guesses == row).double().mean():.3f}")

@@ -146,7 +146,7 @@ def _checkpoint_run(
     ledger = Ledger.model_validate({**files, "rows": entries})
     # Only this checkpoint may count among the files that were read.
     tree = Tree(file.tree.hashes, file.tree.locate, file.tree.folder)
-    bundle = Bundle("checkpoint", tree, ledger, Path(name), how.settings)
+    bundle = Bundle("checkpoint", tree, ledger, Path(name, LEDGER), how.settings)
     bundle.use_slice("frozen", rows)
     return Run(name, _measured(name, bundle, how), group)
 

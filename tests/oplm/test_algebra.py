@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from cl33 import algebra
+from cl33.oplm import algebra
 
 
 def tensors(size, limit=2.0):

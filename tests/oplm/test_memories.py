@@ -1,12 +1,14 @@
 import pytest
 import torch
 from kingdon import Algebra
+from transformers import DynamicCache
 
-from cl33 import algebra
 from cl33.api import Unsupported, open_bundle
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.models.lm import OperatorLM, scan
-from cl33.models.memories import TapeMemory, WedgeMemory, earlier_states, wedge_recall
+from cl33.models.designs import OperatorLM
+from cl33.oplm import algebra
+from cl33.oplm.memories import TapeMemory, WedgeMemory, earlier_states, wedge_recall
+from cl33.oplm.readout import scan
 from tests.support import TINY, audit, cl33, markov_rows
 
 BOTH = TINY.model_copy(update={"wedge_memory": True, "tape_depth": 5, "attention": "record"})
@@ -81,7 +83,9 @@ def test_with_both_on_nothing_bypasses_or_leaks_and_each_cut_acts(mine, config):
     for name in ("ledger.toml", "probe.pt"):
         (mine / name).unlink()
     assert cl33("freeze", mine).code == 0
-    result = audit(mine, "--device=cpu", "-k", "swap or causal or wedge_off or tape_off")
+    result = audit(
+        mine, "--device=cpu", "--studies", "-k", "swap or causal or wedge_off or tape_off"
+    )
     assert result.having("pass") == {"swap", "causal"}
     assert result.having("reported") == {"wedge_off", "tape_off"}
     assert len({1, result.rows["wedge_off"]["measured"], result.rows["tape_off"]["measured"]}) == 3
@@ -96,7 +100,6 @@ def test_a_model_without_them_leaves_their_cuts_unmeasured(tiny, cut):
 @each_config
 @torch.no_grad()
 def test_generation_a_token_at_a_time_keeps_the_memories(config):
-    model, ids, memory = OperatorLM(config), torch.from_numpy(markov_rows(2, 9, 0)), None
-    for part in ids.split([4, 1, 4], 1):
-        logits, memory = model.step(part, memory)
-    torch.testing.assert_close(logits, model(ids)[:, -1])
+    model, ids, cache = OperatorLM(config), torch.from_numpy(markov_rows(2, 9, 0)), DynamicCache()
+    parts = [model.network(part, cache=cache).logits for part in ids.split([4, 1, 4], 1)]
+    torch.testing.assert_close(torch.cat(parts, 1), model(ids))

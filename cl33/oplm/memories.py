@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cl33 import algebra
-from cl33.algebra import COEFFICIENTS, DIM
+from .algebra import COEFFICIENTS, DIM, apply, eta, generator, inverse, wedge, widened
 
 
 def wedge_recall(keys: Tensor, values: Tensor, queries: Tensor, log_decay: Tensor) -> Tensor:
@@ -21,8 +20,8 @@ def wedge_recall(keys: Tensor, values: Tensor, queries: Tensor, log_decay: Tenso
     steps = torch.arange(keys.shape[1], device=keys.device)
     age = steps[:, None] - steps
     weights = (log_decay[:, None, None] * age.clamp(min=0)).exp() * (age >= 0)
-    stored = torch.einsum("bts,rsbc->rtbc", weights, algebra.wedge(keys, values))
-    return algebra.apply(algebra.generator(stored), queries)
+    stored = torch.einsum("bts,rsbc->rtbc", weights, wedge(keys, values))
+    return apply(generator(stored), queries)
 
 
 class WedgeMemory(nn.Module):
@@ -36,14 +35,15 @@ class WedgeMemory(nn.Module):
         self.decay = nn.Parameter(torch.linspace(2.2, 4.6, blocks))
 
     def forward(self, flat_record: Tensor) -> Tensor:
-        keys, values, queries = self.vectors(flat_record).unflatten(-1, (3, -1, DIM)).unbind(2)
+        vectors = widened(self.vectors(flat_record))
+        keys, values, queries = vectors.unflatten(-1, (3, -1, DIM)).unbind(2)
         if self.pairs:
             # Keys and queries are time-like and values space-like. So a query is orthogonal to
             # every value, and reads a sum of values, each weighed by its key's cosine with it.
-            space = algebra.eta(values) > 0
+            space = eta(values) > 0
             keys, queries = (F.normalize(part * ~space, dim=-1) for part in (keys, queries))
             keys, values = F.pad(keys, (0, 0, 0, 0, 1, 0))[:, :-1], values * space
-        read = wedge_recall(keys, values, queries, F.logsigmoid(self.decay))
+        read = wedge_recall(keys, values, queries, F.logsigmoid(widened(self.decay)))
         return read / (1 + read.square().sum(-1, keepdim=True)).sqrt()  # The sum has no bound.
 
 
@@ -54,10 +54,10 @@ def earlier_states(rotors: Tensor, states: Tensor, depth: int) -> Iterator[Tenso
     """
     time, identity = rotors.shape[1], torch.eye(DIM).to(rotors)
     before = identity.expand(len(rotors), depth, *rotors.shape[2:])
-    undoing = torch.cat([before, algebra.inverse(rotors)], 1)
+    undoing = torch.cat([before, inverse(rotors)], 1)
     for back in range(depth):
-        inverse = undoing[:, depth - back : depth - back + time]
-        states = F.normalize((inverse * states[..., None, :]).sum(-1), dim=-1)
+        undone = undoing[:, depth - back : depth - back + time]
+        states = F.normalize((undone * states[..., None, :]).sum(-1), dim=-1)
         yield states
 
 

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from cl33 import algebra
 from cl33.models.config import PUBLISHED_PROBE_SHAPE, PUBLISHED_SHAPE
-from cl33.models.lm import OperatorLM, scan
-from cl33.models.probe import Probe
-from cl33.record import shuffled_order
+from cl33.models.designs import OperatorLM
+from cl33.oplm import algebra
+from cl33.oplm.probe import Probe
+from cl33.oplm.readout import scan
+from cl33.oplm.record import shuffled_order
 from tests.support import TINY, markov_rows, tiny_model
 
 
@@ -17,7 +18,7 @@ def test_the_published_shape_is_one_config():
     with torch.device("meta"):
         model, probe = OperatorLM(PUBLISHED_SHAPE), Probe(PUBLISHED_PROBE_SHAPE)
     assert count(model) == pytest.approx(236e6, rel=0.005)
-    assert model.embedding.numel() + model.head_weight.numel() == pytest.approx(149e6, rel=0.005)
+    assert model.embedding.numel() + model.lm_head.weight.numel() == pytest.approx(149e6, rel=0.005)
     assert model.emitter.streams.out_features == probe.record_width == 1440
     assert 2 * count(probe) == pytest.approx(211_878_933, rel=1e-4)
 

@@ -20,6 +20,11 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(9))
 _TAYLOR_RADIUS = {torch.float32: 0.6, torch.float64: 0.06}
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """Returns a tensor of half precision in fp32, and any other as it is."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def eta(like: Tensor) -> Tensor:
     """Returns the diagonal of η, (6,), with the type and device of `like`."""
     return like.new_tensor(SIGNATURE)
@@ -49,7 +54,7 @@ def exp(bivector: Tensor) -> Tensor:
     It scales and squares, and chooses the scale for each matrix alone. So, unlike `matrix_exp`, a
     rotor does not depend on what else is in the batch, and the backward pass is cheap.
     """
-    bivector = bivector.to(torch.promote_types(bivector.dtype, torch.float32))
+    bivector = widened(bivector)
     # Ω is skew but for signs, so its singular values pair up and |coefficients| bounds the largest.
     norm = bivector.detach().norm(dim=-1, keepdim=True).nan_to_num(0.0, 0.0)
     squarings = (norm / _TAYLOR_RADIUS[bivector.dtype]).log2().ceil().clamp(min=0)
