@@ -18,17 +18,18 @@ from cl33.catalogue import ABLATION, CLAIM_1, CLAIM_2, CUT_NAMED_BY_ENTRY, GRID,
 from cl33.cuts import cut
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure
+from cl33.memo import LazyModule
 from cl33.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
     from cl33 import harness
-    from cl33.bundle import peer as peers
+    from cl33.bundle import hub_model as peers
+    from cl33.foreign.cross_check import Witness
     from cl33.measure import rounding
     from cl33.measure.decoding import Decoding
     from cl33.oplm.record import Record
     from cl33.publish.freeze import freeze
     from cl33.runtime import sizes
-    from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
     from cl33.studies import experiments, inversion, parity, persona, probe_refit, yardsticks
 
@@ -72,7 +73,7 @@ _HOMES = {
     "Decoding": "cl33.measure.decoding",
     "Record": "cl33.oplm.record",
     "Subject": "cl33.runtime.subject",
-    "Witness": "cl33.runtime.second_witness",
+    "Witness": "cl33.foreign.cross_check",
     "freeze": "cl33.publish.freeze",
 }
 # The modules that compute the built-in claims' figures.
@@ -81,7 +82,7 @@ _MODULES = {
     "harness": "cl33.harness",
     "inversion": "cl33.studies.inversion",
     "parity": "cl33.studies.parity",
-    "peers": "cl33.bundle.peer",
+    "peers": "cl33.bundle.hub_model",
     "persona": "cl33.studies.persona",
     "probe_refit": "cl33.studies.probe_refit",
     "rounding": "cl33.measure.rounding",
@@ -90,23 +91,11 @@ _MODULES = {
 }
 
 
-class _LazyModule:
-    """Imports its module when a public name is read. pytest's search for fixtures does not."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(import_module(self._path), name)
-
-
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     if name in _MODULES:
-        return _LazyModule(_MODULES[name])
+        return LazyModule(_MODULES[name])
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeVar
 from cl33.errors import AuditError
 
 NATIVE, OPS_OFF = "native", "ops_off"
+# The swap test is requested like a cut, because it reuses the native pass.
+SWAP = "swap"
 
 Function = Callable[[Any], Any]  # From a record to a record.
 Registered = TypeVar("Registered", bound=Function)
@@ -67,7 +69,7 @@ def cut(name: str) -> Callable[[Registered], Registered]:
     """Registers a function from record to record, so that its name can stand in a ledger."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise AuditError(f'a cut needs a name of letters, digits and _, as in @cut("mine"): {name}')
-    if name == "swap" or is_built_in(name):
+    if name == SWAP or is_built_in(name):
         raise AuditError(f"{name} is a built-in cut; give yours another name")
 
     def register(function: Registered) -> Registered:

@@ -1,6 +1,7 @@
 """The exceptions that carry a meaning. Any other exception is a bug of ours."""
 
 import re
+from typing import Any
 
 ADAPTER_HELP = "write an adapter (docs/adapters.md)"
 
@@ -19,6 +20,19 @@ class ManifestMismatch(AuditError):
 
 class ScriptFault(AuditError):
     """A release's own script crashes, skips rows, or prints another figure than it computes."""
+
+
+class Unbound(AuditError):
+    """Our path through other people's code was not found or not proved.
+
+    `mismatch` is set if that is because the code does not do what the paper says, by so much.
+    """
+
+    def __init__(self, name: str, error: Exception, mismatch: Any = None) -> None:
+        kind = "" if isinstance(error, AuditError) else f"{type(error).__name__}: "
+        cure = f"run cl33 doctor, or {ADAPTER_HELP}"
+        super().__init__(f"{name}: cannot bind: {kind}{first_line(error)}; {cure}")
+        self.mismatch = mismatch
 
 
 class Unsupported(AuditError):

@@ -12,14 +12,16 @@ def test_card_states_the_ledgers_figures(bundle, expected):
     """Each figure that the ledger cites from a text file stands where it is cited."""
     name, count, told = expected.of, Figure(0, "count"), ""
     if name in bundle.tree.hashes:
-        missing, unknown = bundle.ledger.check_card(name, bundle.tree.verified(name))
-        count = Figure(len(missing), "count")
+        missing = bundle.ledger.check_card(name, bundle.tree.verified(name))
+        count, caution = Figure(len(missing), "count"), ""
         told = f"{name} does not state {', '.join(missing)}" if missing else ""
-        caution = f"{name} has no heading, row or column {unknown}" if unknown else ""
     else:
         count.cannot_fail = caution = f"the ledger cites {name}, which the manifest leaves out"
-    # With no range, as in the published ledger, a missing figure is only a caution.
-    assert measured(count, caution if expected.entry.range else told or caution) == expected, told
+    if bundle.has_published_ledger:  # We have never seen that card, so a miss is only a caution.
+        caution = told or caution
+    else:
+        assert measured(count) == 0, told
+    assert measured(count, caution) == expected
 
 
 @claim("arithmetic.ratio", "Arithmetic", "quotient", kind="arithmetic")

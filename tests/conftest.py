@@ -8,8 +8,8 @@ from filelock import FileLock
 from hypothesis import settings
 
 from cl33.api import AuditError, Settings, freeze
-from cl33.bundle.tokenizer import load_tokenizer
 from cl33.measure import causality
+from cl33.text.tokenizer import load_tokenizer
 from tests.foreign.stand_ins import build
 from tests.support import CHAT, build_tiny, fit_thresholds
 

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.manifest import files_to_list, format_manifest, sha256
-from cl33.bundle.slice_making import write_slices
 from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File
 from cl33.cli import main
@@ -25,6 +24,7 @@ from cl33.models.config import LMConfig
 from cl33.models.designs import OperatorLM
 from cl33.publish.freeze import freeze
 from cl33.runtime.subject import Subject
+from cl33.text.slice_making import write_slices
 from cl33.train.probe import save_probe, train_probe
 from cl33.train.recipe import ProbeTraining
 

@@ -20,9 +20,10 @@ from transformers import (
 
 from cl33 import paths
 from cl33.api import AuditError, Subject, Unsupported, open_bundle
+from cl33.bundle.release import END_OF_TEXT, VOCABULARY
 from cl33.bundle.slices import Slice
-from cl33.bundle.tokenizer import END_OF_TEXT, VOCABULARY, encode
 from cl33.studies import parity
+from cl33.text.tokenizer import encode
 from tests import families
 from tests.support import audit, rehash
 

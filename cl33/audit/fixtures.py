@@ -11,16 +11,16 @@ from cl33.audit.assertions import RUNNING, Expected
 from cl33.audit.cases import Case
 from cl33.audit.collection import is_ours, item_case, pass_key
 from cl33.audit.state import STATE
-from cl33.bundle.peer import MATCHED_PEER, download_command
+from cl33.bundle.hub_model import MATCHED_PEER, download_command
 from cl33.bundle.slices import Slice
 from cl33.errors import AuditError, Unsupported
+from cl33.memo import uncached
 from cl33.report.schema import Passage
 from cl33.runtime.bundle import Bundle
-from cl33.runtime.memo import uncached
 
 if TYPE_CHECKING:
+    from cl33.foreign.cross_check import Witness
     from cl33.measure.decoding import Decoding
-    from cl33.runtime.second_witness import Witness
     from cl33.runtime.subject import Subject
 
 _EXPECTED = pytest.StashKey[Expected]()
@@ -84,7 +84,7 @@ def subject(request: pytest.FixtureRequest, bundle: Bundle, claim_case: Case) ->
     if entry.slice:
         if is_ours(request.path):
             found.plan(*request.config.stash[STATE].planned.pop(pass_key(claim_case), ()))
-        if found.is_scripts_own_text:
+        if bundle.ledger.slices[entry.slice].wikitext and found.route().is_authors_protocol:
             expected_by(request.node).hold_to_the_authors_protocol()
     return found
 
@@ -92,7 +92,6 @@ def subject(request: pytest.FixtureRequest, bundle: Bundle, claim_case: Case) ->
 @pytest.fixture
 def decoding(request: pytest.FixtureRequest, subject: "Subject") -> "Decoding":
     """The probe's reading of the entry's slice. The start of its first row goes into the report."""
-    from cl33.bundle.tokenizer import spell_in_text
     from cl33.runtime.vocabulary import require_gpt2
 
     found = subject.decode()
@@ -104,6 +103,8 @@ def decoding(request: pytest.FixtureRequest, subject: "Subject") -> "Decoding":
         predictions=found.predictions[0, :PASSAGE_TOKENS].tolist(),
     )
     if (tokenizer := subject.tokenizer) is not None:
+        from cl33.text.tokenizer import spell_in_text
+
         tokens = sorted({*passage.ids, *passage.predictions})
         passage.spellings = {token: spell_in_text(token, tokenizer) for token in tokens}
     else:  # An audit needs no network, so GPT-2's tokenizer is fetched only for a page.
@@ -149,6 +150,6 @@ def peer(
 @pytest.fixture
 def witness(pytestconfig: pytest.Config, subject: "Subject") -> "Witness":
     """The release's own scripts: run on request, or when we cannot bind the model ourselves."""
-    from cl33.runtime.second_witness import Witness
+    from cl33.foreign.cross_check import Witness
 
     return Witness(subject, wanted=pytestconfig.option.witness)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from cl33.bundle.inputs import guarded_run
 from cl33.bundle.outputs import check_outputs
 from cl33.bundle.release import PUBLISHED, REFERENCE
 from cl33.bundle.settings import Settings
@@ -91,7 +92,8 @@ def baseline(config: pytest.Config, bundle: Bundle) -> Report | None:
         raise AuditError(f"{path}: --quick is a preview, and cannot be gated; leave one out")
     if any(getattr(config.option, name, None) for name in _LISTING_OPTIONS):
         raise AuditError(f"{path}: --baseline needs a run, and this command only lists things")
-    return read_baseline(path, bundle.ledger.name)
+    with guarded_run():  # The JSON report may replace it.
+        return read_baseline(path, bundle.ledger.name)
 
 
 def refuse_bad_outputs(config: pytest.Config, bundle: Bundle) -> None:
@@ -99,7 +101,8 @@ def refuse_bad_outputs(config: pytest.Config, bundle: Bundle) -> None:
     ours = [path_option(config, name) for name in OUTPUTS]
     pytests = [path_option(config, name) for name in ("xmlpath", "log_file")]
     tests = [config.invocation_params.dir / word.partition("::")[0] for word in config.args]
-    inputs = [bundle.ledger_path, *(path_option(config, name) for name in ("adapter", "wikitext"))]
+    # Workers read these in other processes, and pytest writes its own files. So they are listed.
+    inputs = [path_option(config, name) for name in ("adapter", "wikitext", "peer")]
     # A folder of tests may be the project's root, so only its Python files count as inputs.
     inputs += [file for path in tests for file in (path.rglob("*.py") if path.is_dir() else [path])]
     inputs += map(bundle.tree.folder.joinpath, bundle.tree.hashes) if bundle.tree.folder else ()

@@ -3,12 +3,15 @@
 Turn it on with `-p cl33.audit.plugin`, or `pytest_plugins = ["cl33.audit.plugin"]` in a conftest.
 """
 
+from contextlib import ExitStack
+
 import pytest
 
 from cl33.allocator import tune_memory
 from cl33.audit import collection, fixtures, options, outcomes, workers
 from cl33.audit.controller import Controller
 from cl33.audit.state import STATE, State
+from cl33.bundle.inputs import guarded_run
 from cl33.errors import AuditError
 from cl33.report.notation import visible
 from cl33.report.schema import Report
@@ -54,6 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _open(config: pytest.Config) -> State:
+    config.add_cleanup((stack := ExitStack()).close)
+    stack.enter_context(guarded_run())
     state = State(options.open_bundle(config), options.devices(config))
     if not (worker := getattr(config, "workerinput", None)):
         options.refuse_bad_outputs(config, state.bundle)

@@ -37,7 +37,7 @@ def announce_what_binds(session: pytest.Session) -> None:
 
 
 def _lines(bundle: Bundle, cases: list[Case]) -> list[str]:
-    from cl33.runtime.checkup import MODEL, Check, attempted, check_lines, check_up
+    from cl33.foreign.checkup import MODEL, Check, attempted, check_lines, check_up
 
     lines: list[str] = []
     # In reverse, so that the model which the first test needs is the one that stays loaded.
@@ -48,7 +48,7 @@ def _lines(bundle: Bundle, cases: list[Case]) -> list[str]:
         cuts = [cut for cut in INNER_CUTS if any(case.entry.of == cut for case in own)]
         bundle.unload_all_but(name, device)
         try:
-            checks = check_up(bundle.subject(name, device=device), decodes, cuts)
+            checks = check_up(bundle.subject(name, device=device).weights, decodes, cuts)
         except AuditError as error:
             checks = [Check(MODEL, error)]
         lines = check_lines(entry.file or name, checks) + lines

@@ -89,7 +89,7 @@ def _bundle_facts(bundle: Bundle, rows: list[Row], found: dict[str, str]) -> Bun
         name=bundle.name,
         ledger=bundle.ledger.name,
         ledger_sha256=bundle.ledger_sha256,
-        is_published_ledger=bundle.ledger == published_ledger(),
+        is_published_ledger=bundle.has_published_ledger,
         is_published_release=pinned,
         repository=release.repository if release else None,
         revision=release.revision if release else None,

@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 
 from cl33 import paths
 from cl33.audit.state import STATE, State
+from cl33.bundle.inputs import reading
 from cl33.errors import AuditError
 from cl33.report.schema import Report
 from cl33.runtime.bundle import Bundle
@@ -67,6 +68,8 @@ def require_claims(folders: Sequence[Path]) -> None:
     """Call it before any download or measuring, so that a mistyped path costs no wait."""
     if absent := [path for path in folders if not path.exists()]:
         raise AuditError(f"{absent[0]}: no such file or folder of claims")
+    for path in folders:
+        reading(*path.rglob("*.py"), path)
 
 
 def audit_entries(

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 from pydantic import BaseModel
@@ -13,6 +13,9 @@ from cl33.catalogue import Claim, built_in_claims, claim_or_default
 from cl33.report.gate import is_another_model
 from cl33.report.schema import Passage, Report, Row, SliceFacts, Training
 from cl33.runtime.bundle import Bundle
+
+if TYPE_CHECKING:
+    from cl33.runtime.subject import Subject
 
 # The checkpoint, slice and device of a pass, and the place of its part in the run's order.
 PassKey = tuple[str | None, str | None, str, int]
@@ -40,6 +43,32 @@ class Facts(BaseModel):
     protocol: dict[str, Any] = {}
     environment: dict[str, str] = {}
     passage: Passage | None = None
+
+    def add(self, checkpoint: str, subject: "Subject") -> None:
+        # These import torch, which a run that loads no model does not need.
+        from cl33.measure import assumptions, decoding
+        from cl33.measure.devices import device_name, precision
+        from cl33.oplm.record import SHUFFLE_SEED
+
+        if (weights := subject.weights).evidence:
+            self.bindings[weights.name] = weights.evidence
+            if pinned := weights.pinned:
+                self.files[f"{pinned.repository}/{pinned.verified.file}"] = pinned.verified.sha256
+        if weights.training:
+            self.training[checkpoint] = Training(**weights.training)
+        self.notes |= weights.notes
+        self.witness |= weights.printed
+        self.resumed |= subject.passes.resumed
+        self.protocol = {
+            "perplexity": "rows of T + 1 ids score T tokens; nats are summed in float64",
+            "decoding": "every position, from the record rounded to float16",
+            "ops_off": "Bs alone is zeroed",
+            "readout_agreement_logits": assumptions.SAME_RESULT,
+            "tie_margin": decoding.TIE_MARGIN,
+            "swap_pairs": "every row",
+            "shuffle_seed": SHUFFLE_SEED,
+        }
+        self.environment |= precision() | {f"device {subject.device}": device_name(subject.device)}
 
     def absorb(self, other: "Facts") -> None:
         """Workers report in any order, so nothing here may depend on it."""
@@ -122,10 +151,12 @@ class State:
 
     def facts(self) -> Facts:
         """Each file's hash is sent once, since a bundle may have thousands."""
-        done = vars(self.bundle.provenance())
-        files = {name: done["files"][name] for name in done["files"].keys() - self.files_reported}
-        self.files_reported |= files.keys()
-        return Facts(**done | {"files": files, "slices": self.slices(), "passage": self.passage})
+        facts = Facts(files=self.bundle.tree.found, slices=self.slices(), passage=self.passage)
+        for (checkpoint, _), subject in self.bundle.subjects.items():
+            facts.add(checkpoint, subject)
+        facts.files = {name: facts.files[name] for name in facts.files.keys() - self.files_reported}
+        self.files_reported |= facts.files.keys()
+        return facts
 
 
 STATE = pytest.StashKey[State]()

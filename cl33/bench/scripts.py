@@ -8,16 +8,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cl33.bundle.tree import File
 from cl33.errors import AuditError
+from cl33.foreign.weights import ForeignWeights
 from cl33.foreign.witness.following import script_arguments
-from cl33.runtime.weights import Weights
+from cl33.models.weights import Weights
 
 
 def against_the_scripts(weights: Weights) -> dict[str, Any] | None:
     """Returns None unless the checkpoint lies in a release with both scripts and their slices."""
-    scripts = [one for one in map(weights.script, (False, True)) if one]
-    if not isinstance(weights.source, File) or len(scripts) < 2:
+    if not isinstance(weights, ForeignWeights):
+        return None
+    if len(scripts := [one for one in map(weights.script, (False, True)) if one]) < 2:
         return None
     tree, settings, code = weights.source.tree, weights.settings, scripts[0].code
     if not tree.folder or any(one.stored.name not in tree.hashes for one in scripts):

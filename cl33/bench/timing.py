@@ -4,6 +4,10 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,8 +15,13 @@ from tqdm import tqdm
 
 from cl33.bench.arithmetic import count_operations
 from cl33.bench.jobs import SAME_BACK_END, Jobs
+from cl33.bundle.checkpoints import save_checkpoint
+from cl33.bundle.tree import File
 from cl33.measure.backend import seconds_of, time_products
 from cl33.measure.devices import device_name, use_true_fp32
+from cl33.models import config
+from cl33.models.designs import OperatorLM
+from cl33.oplm.probe import Probe
 from cl33.runtime.subject import Subject
 
 ROUNDS, MIN_ROUNDS = 5, 2
@@ -23,6 +32,17 @@ ROOF_SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
 MAX_ROWS = 24
 # The two ways must agree this closely, in nats a token.
 AGREEMENT = 2e-5
+
+
+@contextmanager
+def random_subject(device: str) -> Iterator[Subject]:
+    """Our model at the published shape, with random weights, loaded from files as in an audit."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        lm, probe = Path(folder, "published_shape.pt"), Path(folder, "probe.pt")
+        torch.manual_seed(0)
+        save_checkpoint(lm, OperatorLM(config.PUBLISHED_SHAPE), config.PUBLISHED_SHAPE, 0)
+        save_checkpoint(probe, Probe(config.PUBLISHED_PROBE_SHAPE), config.PUBLISHED_PROBE_SHAPE, 0)
+        yield Subject.open(File.loose(lm), File.loose(probe), device)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,8 @@ from cl33.errors import AuditError, IntegrityError, first_line
 
 # This key of a config marks the checkpoint as one of our own classes.
 ARCHITECTURE = "cl33_architecture"
+# A checkpoint that was tuned on conversations stores its template under this key.
+TEMPLATE_KEY = "chat_template"
 NO_CONFIG = f"it holds no config; save the model's settings as {CONFIG_FILE} beside it"
 # A checkpoint with one of these keys has a complete config, so config.json is not read.
 WHOLE_CONFIG_KEYS = ("config", "cfg")
@@ -91,6 +93,10 @@ class Checkpoint:
         """Names the tensors that hold a NaN or an infinity, apart from masks of −∞."""
         return self._not_finite
 
+    def require_finite(self) -> None:
+        if broken := self.not_finite():
+            raise AuditError(f"{self.name}: {broken[0]} holds a NaN or an infinity")
+
     @cached_property
     def _not_finite(self) -> list[str]:
         # The scan below reads every page of the file, so the audit's memory can peak here.
@@ -110,6 +116,22 @@ class Checkpoint:
             if tensor.is_floating_point() and tensor.numel()
             if not torch.stack(tensor.aminmax()).isfinite().all() and not is_mask(tensor)
         ]
+
+
+def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields (path of keys, value) for each primitive in nested data."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            # A list of records is keyed by the names inside each.
+            fields = item.values() if isinstance(item, Mapping) else item
+            named = isinstance(item, Mapping | list | tuple)
+            names = [field for field in fields if isinstance(field, str)] if named else []
+            yield from leaves(item, (*path, *names))
+    else:
+        yield path, value
 
 
 def _section(holder: dict[str, Any], *keys: str) -> dict[str, Any]:
@@ -166,7 +188,11 @@ def _read_torch(path: Path, name: str) -> tuple[dict[str, Tensor], dict[str, Any
         raise IntegrityError(f"{name}: holds a {type(contents).__name__}, not a dict")
 
     nested = [key for key, value in contents.items() if _is_state_dict(value)]
-    if len(nested) > 1:
+    if "pytorch-lightning_version" in contents and "state_dict" in nested:
+        nested.sort(
+            key="state_dict".__ne__
+        )  # Lightning loads that one, whatever its callbacks keep.
+    elif len(nested) > 1:
         raise AuditError(f"{name}: holds the state dicts {', '.join(map(str, nested))}; keep one")
     loose = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
     metadata = {key: value for key, value in contents.items() if key not in (nested or loose)}

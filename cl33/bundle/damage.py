@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cl33.bundle.inputs import reading
+
 LFS_POINTER = b"version https://git-lfs"
 WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 BINARY_SUFFIXES = (*WEIGHT_SUFFIXES, ".npy", ".npz", ".parquet")
@@ -17,7 +19,7 @@ def cut_off_cause(path: Path) -> str:
 
 def incompleteness(path: Path) -> str | None:
     """Returns the cause and the fix, if the file's own format proves that it is incomplete."""
-    with path.open("rb") as file:
+    with reading(path).open("rb") as file:
         start = file.read(len(LFS_POINTER))
     if start == LFS_POINTER:
         return LFS_CAUSE

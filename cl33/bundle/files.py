@@ -1,6 +1,7 @@
 """Reads text and TOML files, and writes any file atomically."""
 
 import bz2
+import filecmp
 import gzip
 import io
 import json
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from cl33.bundle.damage import LFS_CAUSE, LFS_POINTER
+from cl33.bundle.inputs import has_written, is_input, overwritten, reading
 from cl33.errors import AuditError, first_line
 
 MAX_TOML_BYTES = 1 << 20
@@ -80,7 +82,7 @@ def _read(path: Path, take: Callable[[Any, int], str], limit: int | None) -> Gen
     line = 1
     try:
         # A bad byte becomes a surrogate. That fails to encode below, where its line is known.
-        with io.TextIOWrapper(opener(path), "utf-8-sig", "surrogateescape") as file:
+        with io.TextIOWrapper(opener(reading(path)), "utf-8-sig", "surrogateescape") as file:
             while text := take(file, -1 if limit is None else limit + 1):
                 size = len(text.encode())
                 if limit is not None and size > limit:
@@ -146,20 +148,25 @@ def parse_toml(text: str, schema: type[Schema], origin: object) -> Schema:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, is_update: bool = False) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` only if the block finishes.
 
     A symbolic link at `path` is replaced, and its target is left alone. Give `torch.save` an open
-    file, not the path, or a full disk is not recognised.
+    file, not the path, or a full disk is not recognised. A file that the run has read is refused,
+    unless the write `is_update` of it or changes no byte.
     """
     scratch = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         _remove_scratch_files(path)
         yield scratch
+        is_lost = not is_update and not path.is_symlink() and is_input(path)
+        if is_lost and not filecmp.cmp(scratch, path, shallow=False):
+            raise overwritten(path)
         if path.is_file() and not path.is_symlink():
             with suppress(OSError):  # Some file systems keep no permissions.
                 shutil.copymode(path, scratch)
         scratch.replace(path)
+        has_written(path)
     except (OSError, RuntimeError) as error:
         # After a failed write, torch fails again while it closes its archive.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -179,7 +186,7 @@ def _remove_scratch_files(path: Path) -> None:
                 sibling.unlink()
 
 
-def write_text(path: Path, text: str, follow_link: bool = True) -> None:
+def write_text(path: Path, text: str, follow_link: bool = True, is_update: bool = False) -> None:
     """Writes UTF-8 with line feeds. Like a shell, it writes through links, pipes and devices."""
     if follow_link and path.exists() and not path.is_file():
         try:
@@ -188,7 +195,7 @@ def write_text(path: Path, text: str, follow_link: bool = True) -> None:
             raise AuditError(f"{path}: cannot write: {first_line(error)}") from error
         return
     target = Path(os.path.realpath(path)) if follow_link and path.is_symlink() else path
-    with replacing(target) as scratch:
+    with replacing(target, is_update) as scratch:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_text(text, encoding="utf-8", newline="\n")
 

@@ -18,10 +18,10 @@ from cl33.ranges import Range
 FORMAT = 1
 MODEL_CARD_CLAIM = "integrity.model_card"
 _PUBLISHED = "published:"  # In `given`, this marks a key of the published ledger.
-# What a card's table is likely to call these figures, in lower case and with no punctuation.
+# What a card's table is likely to call these figures, in lower case.
 _CARD_LABELS = {
     "bottleneck.native_ppl": r"\b(native|intact)\b",
-    "bottleneck.ops_off_ppl": r"\bops off\b",
+    "bottleneck.ops_off_ppl": r"\bops.off\b",
     "bottleneck.ratio": r"\bratio\b",
 }
 
@@ -268,18 +268,17 @@ class Ledger(Section):
                 self.rows.setdefault(f"{key}-readable", entry)
         return self
 
-    def check_card(self, name: str, path: Path) -> tuple[list[str], list[str]]:
-        """Returns the figures that the file `name` lacks, and the cited places that it lacks."""
-        places, missing, unknown = read_places(path), [], dict[str, None]()
+    def check_card(self, name: str, path: Path) -> list[str]:
+        """Returns each figure that the file `name` does not state where it is cited."""
+        places, missing = read_places(path), []
         for key, one in self.rows.items():
             if one.printed and one.cited_file == name:
                 label = _CARD_LABELS.get(one.claim, "")
                 if one.claim == "transcript.top1":
-                    label = rf"\b{' '.join(re.findall(r'[a-z0-9]+', (one.of or '').lower()))}\b"
-                found, names = look_for(one.printed, one.source, label, places)
-                missing += [] if found else [f"{one.printed} (rows.{key}: {one.source})"]
-                unknown |= dict.fromkeys(names)
-        return missing, [*unknown]
+                    label = f"^{re.escape((one.of or '').casefold().replace('_', ' '))}$"
+                for cause in look_for(one.printed, one.source, label, places)[:1]:
+                    missing.append(f"{one.printed} (rows.{key}: {one.source}: {cause})")
+        return missing
 
     def given(self, entry: Entry) -> list[Span]:
         def span(term: int | str) -> Span:

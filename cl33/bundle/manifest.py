@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from cl33.bundle.files import read_text, write_text
 from cl33.bundle.folders import files_in, is_report
+from cl33.bundle.inputs import reading
 from cl33.errors import AuditError, first_line
 
 MANIFEST = "SHA256SUMS"
@@ -76,7 +77,7 @@ def write_manifest(folder: Path, hashes: dict[str, str]) -> None:
     """
     require_listable(folder, hashes)
     if hashes:
-        write_text(folder / MANIFEST, format_manifest(hashes), follow_link=False)
+        write_text(folder / MANIFEST, format_manifest(hashes), follow_link=False, is_update=True)
     else:
         (folder / MANIFEST).unlink(missing_ok=True)
 
@@ -96,7 +97,7 @@ def require_listable(folder: Path, names: Iterable[str]) -> None:
 
 def sha256(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with reading(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise AuditError(f"{path}: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""The one guard against overwriting. A command calls it before it does any work."""
+"""Refuses a bad output before a command does any work. The writer has the last word."""
 
 import filecmp
 import os
@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cl33.bundle.folders import is_report
+from cl33.bundle.inputs import identity, is_input, overwritten, will_write
 from cl33.bundle.manifest import LEDGER, MANIFEST, read_manifest
 from cl33.errors import AuditError
 
@@ -25,27 +26,29 @@ def check_outputs(
     `if_exists`, every existing file is refused, and that text tells the user what to do. With
     `may_be_listed`, a bundle's file is not refused as such.
     """
-    read = {_identity(path) for path in inputs if path}
+    read = {identity(path) for path in inputs if path}
     written = set()
     for path in filter(None, outputs):
-        target, identity = Path(os.path.realpath(path)), _identity(path)
+        target, key = Path(os.path.realpath(path)), identity(path)
         if path.exists() and not path.is_file() and not path.is_dir():
             continue
         if if_exists and path.exists():
             raise AuditError(f"{path}: exists; {if_exists}")
-        in_input = path.is_file() and not read.isdisjoint(map(_identity, target.parents))
-        if identity in read or (in_input and not is_report(path)):
-            raise AuditError(f"{path}: would be overwritten, and is an input of this run")
-        if identity in written:
+        in_input = path.is_file() and not read.isdisjoint(map(identity, target.parents))
+        if key in read or is_input(path) or (in_input and not is_report(path)):
+            raise overwritten(path)
+        if key in written:
             raise AuditError(f"{path}: would be overwritten; give each output a file of its own")
         listed = () if if_exists or may_be_listed else _bundle_files(path.absolute(), target)
-        if identity in map(_identity, listed):
+        if key in map(identity, listed):
             raise AuditError(f"{path}: would be overwritten, and is a file of a bundle")
         parent = next(folder for folder in target.parents if folder.exists())
         is_read_only = path.exists() and not os.access(path, os.W_OK)
         if path.is_dir() or is_read_only or not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise AuditError(f"{path}: cannot write a file there")
-        written.add(identity)
+        written.add(key)
+        if not if_exists:
+            will_write(path)
 
 
 def not_copies(folder: Path, names: Iterable[str], *sources: Path) -> list[Path]:
@@ -55,14 +58,6 @@ def not_copies(folder: Path, names: Iterable[str], *sources: Path) -> list[Path]
         return bool(filecmp.cmpfiles(folder, source, [name], shallow=False)[0])
 
     return [folder / name for name in names if not any(is_copy(name, one) for one in sources)]
-
-
-def _identity(path: Path) -> object:
-    """Is equal for all names of one file, whether or not that file exists yet."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_dev, status.st_ino
-    return os.path.normcase(os.path.realpath(path))
 
 
 def _bundle_files(*paths: Path) -> Iterator[Path]:

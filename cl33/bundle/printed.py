@@ -7,6 +7,14 @@ from typing import NamedTuple
 _SCALES: dict[str, int | Decimal] = {"k": 10**3, "M": 10**6, "B": 10**9, "%": Decimal("0.01")}
 _NUMBER = r"[-+]?(?:[1-9]\d{0,2}(?:[, \u00a0\u202f]\d{3})+|\d+)?(?:\.\d+)?(?:[eE][-+]?\d{1,2})?"
 _FIGURE = re.compile(rf"[≈~]?\s*(?P<number>{_NUMBER})\s*(?:(?P<scale>[kMB%])|[×xX])?", re.ASCII)
+# How running text may spell a unit.
+_SPELLINGS = {r"-?fold\b|times\b": "×", r"million\b": "M", r"billion\b": "B"}
+_ONE = rf"(?=[-+]?\.?\d){_NUMBER}(?: ?(?:[×%]|[kMBxX](?![^\W\d])))?"
+# A figure or a range that is a whole word: "270" is not in "1,270", "270.5" or the hash "270fe".
+_IN_TEXT = re.compile(
+    rf"(?:(?<![\w.])(?<![^\W\d]-)(?<!\d,)|(?<=\dx))((?>{_ONE}))(?: ?(?:[–—-]+|to) ?((?>{_ONE})))?"
+    r"(?:(?<=[x×])|(?![.,]?\d|\w))"
+)
 
 
 class Span(NamedTuple):
@@ -31,6 +39,23 @@ def read_printed(text: str, digits: int | None = None) -> Span:
     if ends[0].value > ends[-1].value:
         raise ValueError(f"{text} runs from high to low")
     return Span((ends[0].value + ends[-1].value) / 2, ends[0].low, ends[-1].high)
+
+
+def figures_in(text: str) -> list[str]:
+    """Returns each figure in a text, in order. A range comes whole, and then as its two ends."""
+    for spelling, unit in _SPELLINGS.items():
+        text = re.sub(rf"(?<=\d) ?(?:{spelling})", unit, text)
+    pairs = _IN_TEXT.findall(text)
+    return [one for a, b in pairs for one in ((f"{a}–{b}", a, b) if b else (a,))]
+
+
+def is_same_figure(found: str, stated: str) -> bool:
+    """Whether two figures have one value and one precision. A stated × must be found too."""
+    try:
+        is_ratio = [one.rstrip()[-1] in "×xX" for one in (stated, found)]
+        return read_printed(found) == read_printed(stated) and is_ratio != [True, False]
+    except ValueError:
+        return False
 
 
 def printed_like(value: float, example: str, digits: int | None = None) -> str:

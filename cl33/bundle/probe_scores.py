@@ -1,30 +1,12 @@
 """Finds the scores that a probe's file stores. We have not seen the release's layout of them."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
 
-from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint
+from cl33.bundle.checkpoints import ARCHITECTURE, Checkpoint, leaves
 from cl33.errors import IntegrityError, Unsupported
 
 _TOP1 = re.compile(r"top.?1(?!\d)|acc(?:uracy)?(?:@|_at_)?1?$", re.IGNORECASE)
 _OTHER_MEASURE = re.compile(r"top.?[2-9]|@[2-9]|bits|loss|\bce\b|count|rows|weight|mix", re.I)
-
-
-def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yields (path of keys, value) for each primitive in nested data."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, (*path, str(key)))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            # A list of records is keyed by the names inside each.
-            fields = item.values() if isinstance(item, Mapping) else item
-            named = isinstance(item, Mapping | list | tuple)
-            names = [field for field in fields if isinstance(field, str)] if named else []
-            yield from leaves(item, (*path, *names))
-    else:
-        yield path, value
 
 
 def stored_top1(probe: Checkpoint, source: str) -> float:

@@ -9,6 +9,14 @@ from cl33.bundle.manifest import MANIFEST
 from cl33.bundle.tree import Tree
 
 REFERENCE, PUBLISHED = "reference", "published"
+# The release and our reference use GPT-2's tokenizer.
+TOKENIZER, VOCABULARY, END_OF_TEXT = "openai-community/gpt2", 50257, 50256
+MAX_PADDED_VOCABULARY = 50432
+
+
+def is_gpt2_sized(vocab_size: int) -> bool:
+    """Whether GPT-2's tokens, a few added ones and padding fit. Other vocabularies may fit too."""
+    return VOCABULARY <= vocab_size <= MAX_PADDED_VOCABULARY
 
 
 def has_release_names(tree: Tree) -> bool:

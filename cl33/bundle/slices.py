@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cl33.bundle.damage import incompleteness
+from cl33.bundle.inputs import reading
 from cl33.errors import AuditError, IntegrityError, first_line
 
 # This limits both a file and what an archive expands to. The release's largest slice has 0.2 MB.
@@ -71,12 +72,17 @@ class Slice:
             sample_of=(self, places.tolist()),
         )
 
+    def require_vocabulary(self, size: int, model: str) -> None:
+        if (largest := self.ids.max()) >= size:
+            cause = f"holds the id {largest}, beyond the vocabulary of {size:,} in {model}"
+            raise IntegrityError(f"{self.name}: {cause}")
+
     def repeated_rows(self) -> int:
         return len(self.ids) - len(np.unique(self.ids, axis=0))
 
 
 def read_slice(path: Path, name: str) -> Slice:
-    if path.stat().st_size > MAX_SLICE_BYTES:
+    if reading(path).stat().st_size > MAX_SLICE_BYTES:
         raise AuditError(f"{name}: larger than the limit of {MAX_SLICE_BYTES:,} bytes")
     try:
         with path.open("rb") as file:

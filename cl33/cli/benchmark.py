@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cl33.bundle.tree import File
-from cl33.cli.common import Adapter, AsJson, Device, TrustCode, probe_beside, settings, show
+from cl33.cli.common import Adapter, AsJson, Device, TrustCode, open_subject, settings, show
 from cl33.errors import AuditError
 
 JOBS = {"grid": "native, ops-off, 3 cuts", "heldout": "held-out decoding"}
@@ -66,21 +65,14 @@ def bench(
     adapter: Adapter = None,
 ) -> None:
     """Time the audit's path beside the plain one, at the published shape with random weights."""
-    from cl33.bench.scripts import against_the_scripts
-    from cl33.bench.subject import random_subject
-    from cl33.bench.timing import benchmark
-    from cl33.measure.devices import available_device
-    from cl33.runtime.subject import Subject
-
-    available_device(device)
     if (probe or adapter) and not ckpt:
         raise AuditError(f"{probe or adapter}: name its checkpoint with --ckpt")
-    given = ckpt and Subject.open(
-        File.loose(ckpt),
-        File.loose(probe or probe_beside(ckpt)),
-        device,
-        settings(trust_code, adapter),
-    )
+    given = ckpt and open_subject(ckpt, device, settings(trust_code, adapter), probe, True)
+    from cl33.bench.scripts import against_the_scripts
+    from cl33.bench.timing import benchmark, random_subject
+    from cl33.measure.devices import available_device
+
+    available_device(device)
     with nullcontext(given) if given else random_subject(device) as subject:
         found = benchmark(subject, rounds) | {"scripts": against_the_scripts(subject.weights)}
     show(found, as_json, _lines(found))

@@ -3,16 +3,21 @@
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cl33 import paths
 from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.bundle.folders import beside
+from cl33.bundle.inputs import reading
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, escaped
 from cl33.report.notation import visible
+
+if TYPE_CHECKING:
+    from cl33.runtime.subject import Subject
 
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
@@ -46,9 +51,29 @@ def settings(
 ) -> Settings:
     if adapter and not adapter.is_file():
         raise AuditError(f"{adapter}: no such file (--adapter)")
+    adapter = adapter and reading(adapter)
     return Settings(
         trust_code, adapter and adapter.absolute(), batch_rows=batch_rows, resume=resume
     )
+
+
+def open_subject(
+    ckpt: Path | str | None,
+    device: str,
+    chosen: Settings,
+    probe: Path | None = None,
+    needs_probe: bool = False,
+) -> "Subject":
+    """Opens the reference, a checkpoint, or if `ckpt` is text and names no file, a Hub model."""
+    if probe and not ckpt:
+        raise AuditError(f"{probe}: name the probe's checkpoint with --ckpt")
+    ckpt = paths.REFERENCE / "lm.pt" if ckpt is None else ckpt
+    is_file = isinstance(ckpt, Path) or Path(ckpt).is_file() or ckpt.endswith(WEIGHT_SUFFIXES)
+    source = File.loose(Path(ckpt)) if is_file else str(ckpt)
+    probe_file = File.loose(probe or probe_beside(Path(ckpt))) if needs_probe else None
+    from cl33.runtime.subject import Subject  # It imports torch, so the files are checked first.
+
+    return Subject.open(source, probe_file, device, chosen)
 
 
 def probe_beside(ckpt: Path) -> Path:
@@ -60,13 +85,13 @@ def probe_beside(ckpt: Path) -> Path:
     return found[0]
 
 
-def file_or_hub_name(typed: str) -> File | str:
-    is_file = Path(typed).is_file() or typed.endswith(WEIGHT_SUFFIXES)
-    return File.loose(Path(typed)) if is_file else typed
-
-
 def say(line: str, error: bool = False) -> None:
     typer.echo(visible(escaped(line)), err=error)
+
+
+def say_notes(subject: "Subject") -> None:
+    for note in subject.weights.notes:
+        say(note, error=True)
 
 
 def show(results: dict[str, Any], as_json: bool, lines: list[str]) -> None:

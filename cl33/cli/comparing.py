@@ -46,10 +46,9 @@ def compare(
     from cl33.audit.run import measure_figures, require_claims
     from cl33.studies.compare import render as comparison
     from cl33.studies.compare.comparison import compare_runs
-    from cl33.studies.compare.sources import Measuring, read_runs, with_group
+    from cl33.studies.compare.sources import Measuring, read_runs
 
-    inputs = [Path(name) for run in runs for name, _ in with_group(run)]
-    check_outputs([markdown, html], [*inputs, *(claims or ()), slice_file, adapter])
+    check_outputs([markdown, html])
     require_claims(claims or ())
     chosen = settings(trust_code, adapter, batch_rows, resume)
     figures_of = partial(measure_figures, device=device, folders=claims or ())

@@ -19,7 +19,7 @@ from cl33.errors import AuditError
 from cl33.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
-    from cl33.runtime.checkup import Check
+    from cl33.foreign.checkup import Check
     from cl33.runtime.subject import Subject
 
 # A checkpoint's strings may be access tokens. A longer key is left out, and so is a longer value
@@ -37,20 +37,20 @@ def doctor(
 ) -> None:
     """Say what an audit would measure, and write one file to send us. No long pass is run."""
     from cl33.audit.receipt import versions
-    from cl33.cli.draft import draft_adapter
+    from cl33.errors import Unbound
+    from cl33.foreign.checkup import check_lines, check_up
+    from cl33.foreign.draft import draft_adapter
     from cl33.measure.devices import available_device, device_name, precision
-    from cl33.runtime.bindings import Unbound
-    from cl33.runtime.checkup import check_lines, check_up
 
     opened = Bundle.open(bundle, ledger, settings(trust_code, adapter))
-    check_outputs([out], [opened.ledger_path, adapter])
+    check_outputs([out])
     folders = {opened.tree.folder: "…"}
     machine = {"device": device_name(available_device(device))}
     checkpoints, draft, binds = {}, "", True
     for name, entry in opened.ledger.checkpoints.items():
         opened.unload_all_but(name, device)
         subject = opened.subject(name, device=device)
-        checks = check_up(subject, bool(entry.probe), () if entry.hub else INNER_CUTS)
+        checks = check_up(subject.weights, bool(entry.probe), () if entry.hub else INNER_CUTS)
         for line in check_lines(subject.weights.name, checks):
             say(line)
         checkpoints[subject.weights.name] = seen = _description(subject, checks)
@@ -58,7 +58,9 @@ def doctor(
             binds &= problem is None
             if not draft and isinstance(problem, Unbound):
                 shapes = seen.get("probe", {}).get("tensors", {})
-                draft = draft_adapter(subject.weights.findings, str(problem), shapes)
+                draft = draft_adapter(
+                    getattr(subject.weights, "findings", {}), str(problem), shapes
+                )
 
     facts = {
         "environment": versions() | machine | precision(),
@@ -79,7 +81,7 @@ def doctor(
 
 
 def _description(subject: "Subject", checks: list["Check"]) -> dict[str, Any]:
-    from cl33.bundle.probe_scores import leaves
+    from cl33.bundle.checkpoints import leaves
 
     weights, contents, strings = subject.weights, {}, set()
     for key, attribute in (("model", "checkpoint"), ("probe", "probe_checkpoint")):
@@ -98,7 +100,7 @@ def _description(subject: "Subject", checks: list["Check"]) -> dict[str, Any]:
             return list(map(redacted, value))
         return reduce(lambda text, one: text.replace(one, "…"), reversed(private), str(value))
 
-    findings = weights.findings
+    findings = getattr(weights, "findings", {})
     module = {"module": repr(findings["module"]).splitlines()} if "module" in findings else {}
     return contents | {
         "checks": {what: redacted(problem or "ok") for what, problem in checks},

@@ -17,8 +17,8 @@ from cl33.cli.common import (
     AsJson,
     Device,
     TrustCode,
-    file_or_hub_name,
-    say,
+    open_subject,
+    say_notes,
     settings,
     show,
 )
@@ -64,12 +64,12 @@ def _chat_turn(
     subject: "Subject", text: str, persona: str | None
 ) -> tuple[list[int], "Pass | None"]:
     """Returns the prompt's ids, and a pass that pins the persona if there is one."""
-    from cl33.bundle.chat import Conversation
     from cl33.bundle.files import validate
     from cl33.measure.logits import Logits
     from cl33.measure.pinning import read_pinned
     from cl33.models.designs import OperatorLM
     from cl33.runtime.vocabulary import chat_for
+    from cl33.text.chat import Conversation
 
     chat, model = chat_for(subject.passes), subject.model
     turn = {"messages": [{"role": "user", "content": text}], "persona": persona}
@@ -122,11 +122,6 @@ def generate(
     adapter: Adapter = None,
 ) -> None:
     """Continue a text. With --cut ops_off, also show what the model writes with Bs set to zero."""
-    from cl33.bundle.tokenizer import encode, start_token
-    from cl33.models.causal_lm import continued
-    from cl33.runtime.subject import Subject
-    from cl33.runtime.vocabulary import end_tokens, pretrained_for, tokenizer_for
-
     if persona is not None and (cut or not chat):
         raise AuditError("--persona goes with --chat, and not with --cut")
     if cut_file:
@@ -136,11 +131,14 @@ def generate(
     names = dict.fromkeys([NATIVE, cut or NATIVE])
     if not 0 <= temperature < math.inf:
         raise AuditError(f"the temperature is {temperature}; give a finite number from 0 up")
-    source = file_or_hub_name(str(paths.REFERENCE / "lm.pt") if ckpt is None else ckpt)
-    if not slice_file and isinstance(source, File):
+    subject = open_subject(ckpt, device, settings(trust_code, adapter))
+    from cl33.models.causal_lm import continued
+    from cl33.runtime.vocabulary import end_tokens, pretrained_for, tokenizer_for
+    from cl33.text.tokenizer import encode, start_token
+
+    if not slice_file and isinstance(subject.weights.source, File):
         found = beside(Path(ckpt or paths.REFERENCE / "lm.pt"), "*.npy")
         slice_file = found[0] if len(found) == 1 else None
-    subject = Subject.open(source, None, device, settings(trust_code, adapter))
     model, tokenizer = subject.model, tokenizer_for(subject.passes, assume=True)
     ends = end_tokens(pretrained_for(subject.passes, assume=True), model)
 
@@ -162,8 +160,7 @@ def generate(
         written[name] = continued(model, subject.device, ids, ends, tokens, run, **sampling)
         # Some tokenizers drop the space before a text's first word, so the prompt is decoded too.
         texts[name] = _text_of(ids + written[name], tokenizer)[len(_text_of(ids, tokenizer)) :]
-    for note in subject.passes.notes:
-        say(note, error=True)
+    say_notes(subject)
     width = max(map(len, texts)) + 2
     shown = {name: text.strip() if chat else prompt + text for name, text in texts.items()}
     lines = [(name.ljust(width) if cut else "") + text for name, text in shown.items()]

@@ -5,9 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from cl33 import paths
-from cl33.bundle.tree import File
-from cl33.cli.common import Adapter, AsJson, Device, TrustCode, say, settings, show
+from cl33.cli.common import (
+    Adapter,
+    AsJson,
+    Device,
+    TrustCode,
+    open_subject,
+    say_notes,
+    settings,
+    show,
+)
 from cl33.errors import AuditError
 
 COLUMNS = (
@@ -23,28 +30,27 @@ COLUMNS = (
 
 def lens(
     text: Annotated[str, typer.Option(help="The text to look at.")],
-    ckpt: Annotated[Path, typer.Option(help="Default: the reference.")] = paths.REFERENCE / "lm.pt",
+    ckpt: Annotated[Path | None, typer.Option(help="Default: the reference.")] = None,
     device: Device = "cpu",
     as_json: AsJson = False,
     trust_code: TrustCode = False,
     adapter: Adapter = None,
 ) -> None:
     """Show which operators move the prediction of each next token. It is our own reading of §9."""
-    from cl33.bundle.text import typed_slice
-    from cl33.bundle.tokenizer import spell_in_text
+    subject = open_subject(ckpt, device, settings(trust_code, adapter))
     from cl33.report.render.terminal import aligned
-    from cl33.runtime.subject import Subject
     from cl33.runtime.vocabulary import tokenizer_for
     from cl33.studies.lens import MAX_POSITIONS, shares_of_each_position
+    from cl33.text.tokenizer import spell_in_text
+    from cl33.text.windows import typed_slice
 
-    subject = Subject.open(File.loose(ckpt), None, device, settings(trust_code, adapter))
     tokenizer = tokenizer_for(subject.passes, assume=True)
     subject = subject.on(typed_slice(text, min(subject.model.context, MAX_POSITIONS), tokenizer))
     words = [spell_in_text(token, tokenizer) for token in subject.slice.ids[0].tolist()]
     if len(words) < 3:
         raise AuditError(f"the text has {len(words)} tokens, and the lens takes at least 3")
     subject.require_causal()
-    found = subject.passes.fitting(
+    found = subject.passes.retrying(
         subject.slice, lambda _: shares_of_each_position(subject.model, subject.batch([0]))
     )
 
@@ -62,8 +68,7 @@ def lens(
         )
         percentages = (f"{share:.0%}" for share in (*streams, by_position[-1]))
         table.append((repr(words[place]), repr(words[place + 1]), *percentages, earlier))
-    for note in subject.passes.notes:
-        say(note, error=True)
+    say_notes(subject)
     ending = (
         "Each is a share of what moves the next token's probability. The lens is our own reading."
     )

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cl33 import paths
 from cl33.bundle.ledger import published_ledger
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File
@@ -18,13 +17,13 @@ from cl33.cli.common import (
     Resume,
     TextColumn,
     TrustCode,
-    file_or_hub_name,
-    probe_beside,
-    say,
+    open_subject,
+    say_notes,
     settings,
     show,
 )
-from cl33.errors import AuditError, Unsupported
+from cl33.cuts import INNER_CUTS, SWAP
+from cl33.errors import AuditError, Unbound, Unsupported
 
 if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
@@ -39,6 +38,13 @@ def _loose_slice(path: Path) -> Slice:
     return read_slice(File.loose(path).verified(), path.name)
 
 
+def _check_texts(*files: Path | None) -> None:
+    if len(given := list(filter(None, files))) > 1:
+        raise AuditError("give only one of --slice, --text-file and --wikitext")
+    if given and not given[0].exists():
+        raise AuditError(f"{given[0]}: no such file")
+
+
 def _rows_to_score(
     subject: "Subject",
     slice_file: Path | None,
@@ -47,11 +53,9 @@ def _rows_to_score(
     text_column: str | None,
 ) -> Slice:
     """Reads the slice or cuts the text. With neither, it takes WikiText."""
-    from cl33.bundle.text import text_slice, wikitext_slice
     from cl33.runtime.vocabulary import tokenizer_for
+    from cl33.text.windows import text_slice, wikitext_slice
 
-    if sum(map(bool, (slice_file, text_file, wikitext))) > 1:
-        raise AuditError("give only one of --slice, --text-file and --wikitext")
     if slice_file:
         rows = _loose_slice(slice_file)
         _note_missing_start(subject, rows)
@@ -66,8 +70,8 @@ def _rows_to_score(
 
 
 def _note_missing_start(subject: "Subject", rows: Slice) -> None:
-    from cl33.bundle.tokenizer import start_token
     from cl33.runtime.vocabulary import own_tokenizer
+    from cl33.text.tokenizer import start_token
 
     with suppress(AuditError):  # Stored ids can be scored without any tokenizer.
         tokenizer = own_tokenizer(subject.weights)
@@ -80,8 +84,7 @@ def _note_missing_start(subject: "Subject", rows: Slice) -> None:
 def _provenance(subject: "Subject") -> dict[str, Any]:
     """Says what was scored. It also prints the run's notes, on standard error."""
     rows = subject.slice
-    for note in subject.passes.notes:
-        say(note, error=True)
+    say_notes(subject)
     return {
         "model": subject.weights.name,
         "slice": rows.name,
@@ -97,7 +100,7 @@ def _title(subject: "Subject", count: int, what: str) -> str:
 
 
 def bottleneck(
-    ckpt: Annotated[Path, typer.Option(help="Default: the reference.")] = paths.REFERENCE / "lm.pt",
+    ckpt: Annotated[Path | None, typer.Option(help="Default: the reference.")] = None,
     slice_file: SliceFile = None,
     text_file: TextFile = None,
     text_column: TextColumn = None,
@@ -111,13 +114,8 @@ def bottleneck(
     resume: Resume = None,
 ) -> None:
     """Claim 1: perplexity with the operators and with Bs zeroed. By default on WikiText."""
-    from cl33.cuts import INNER_CUTS
-    from cl33.measure.scoring import SWAP
-    from cl33.runtime.bindings import Unbound
-    from cl33.runtime.subject import Subject
-
-    chosen = settings(trust_code, adapter, batch_rows, resume)
-    subject = Subject.open(File.loose(ckpt), None, device, chosen)
+    _check_texts(slice_file, text_file, wikitext)
+    subject = open_subject(ckpt, device, settings(trust_code, adapter, batch_rows, resume))
     subject.require_causal()
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext, text_column))
     subject.plan("ops_off", SWAP, *(INNER_CUTS if grid else ()))
@@ -132,6 +130,7 @@ def bottleneck(
         f"ops-off perplexity  {off:,.3f}",
         f"ratio               {ratio:,.3f}×",
         f"swap test           {swap}",
+        *([f"caution: {ratio.caution}"] if ratio.caution else []),
     ]
     ratios: dict[str, float | None] = dict.fromkeys(INNER_CUTS if grid else ())
     for cut in ratios:
@@ -159,10 +158,8 @@ def perplexity(
     resume: Resume = None,
 ) -> None:
     """Score any causal LM through the code that scores the claims. By default on WikiText."""
-    from cl33.runtime.subject import Subject
-
-    source = file_or_hub_name(model)
-    subject = Subject.open(source, None, device, settings(trust_code, adapter, batch_rows, resume))
+    _check_texts(slice_file, text_file, wikitext)
+    subject = open_subject(model, device, settings(trust_code, adapter, batch_rows, resume))
     subject.require_causal()
     subject = subject.on(_rows_to_score(subject, slice_file, text_file, wikitext, text_column))
     score = subject.score()
@@ -193,20 +190,15 @@ def readout(
     resume: Resume = None,
 ) -> None:
     """Claim 2: read the tokens back from the operator record."""
-    from cl33.bundle.text import typed_slice
-    from cl33.cli.passage import side_by_side
-    from cl33.runtime.subject import Subject
-    from cl33.runtime.vocabulary import tokenizer_for
-
     if (text is None) == (heldout is None):
         raise AuditError("readout: give one of --text and --heldout")
-    if probe and not ckpt:
-        raise AuditError(f"{probe}: name the probe's checkpoint with --ckpt")
-    model = File.loose(ckpt := ckpt or paths.REFERENCE / "lm.pt")
-    probe_file = File.loose(probe or probe_beside(ckpt))
-    subject = Subject.open(
-        model, probe_file, device, settings(trust_code, adapter, batch_rows, resume)
-    )
+    _check_texts(heldout)
+    chosen = settings(trust_code, adapter, batch_rows, resume)
+    subject = open_subject(ckpt, device, chosen, probe, needs_probe=True)
+    from cl33.cli.passage import side_by_side
+    from cl33.runtime.vocabulary import tokenizer_for
+    from cl33.text.windows import typed_slice
+
     if heldout:
         tokenizer, rows = None, _loose_slice(heldout)
     else:

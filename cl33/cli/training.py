@@ -74,7 +74,7 @@ def controls(
     from cl33.studies.training_controls import compare_designs
 
     lock = (work or user_cache_path("cl33")) / "controls"
-    _record(results, recipe, lock, lambda: compare_designs(recipe, device, work, say, save))
+    _record(results, lock, lambda: compare_designs(recipe, device, work, say, save))
 
 
 def tasks(
@@ -88,16 +88,16 @@ def tasks(
     from cl33.studies.tasks import run_tasks
 
     lock = (work or user_cache_path("cl33")) / "tasks"
-    _record(results, recipe, lock, lambda: run_tasks(recipe, device, work, say, save))
+    _record(results, lock, lambda: run_tasks(recipe, device, work, say, save))
 
 
-def _record(results: Path, recipe: Path, lock: Path, run: Callable[[], BaseModel]) -> None:
+def _record(results: Path, lock: Path, run: Callable[[], BaseModel]) -> None:
     from cl33.train.staging import exclusive
 
     if results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
     # Our own results are in the project's manifest, and these commands are how they are remade.
     is_ours = results.resolve().parent == paths.RECIPES.resolve()
-    check_outputs([results], [recipe], may_be_listed=is_ours)
+    check_outputs([results], may_be_listed=is_ours)
     with exclusive(lock):
         write_text(results, run().model_dump_json(indent=1) + "\n")

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from cl33.bundle.checkpoints import Checkpoint
+from cl33.bundle.inputs import reading
 from cl33.cuts import INNER_CUTS
 from cl33.errors import AuditError, Unsupported
 from cl33.foreign.witness.code import Code
 from cl33.foreign.witness.tensors import Stop
-from cl33.measure.protocol import BoundProbe, OperatorModel
+from cl33.measure.protocol import BoundProbe
 from cl33.measure.tiles import columns
+from cl33.models.binding import Binding
 from cl33.oplm.algebra import COEFFICIENTS
 from cl33.oplm.record import Edit, Record
 
@@ -107,20 +109,19 @@ class AdaptedProbe:
         return features
 
 
-class AdapterBinding:
-    switch = None
+class AdapterBinding(Binding):
     context_is_a_guess = True
 
     def __init__(self, code: Code, path: Path, checkpoint: Checkpoint, context: int) -> None:
         self.code, self.name, self.device = code, path.name, code.device
-        self.functions = self._call(runpy.run_path, str(path))
+        self.functions = self._call(runpy.run_path, str(reading(path)))
         theirs = self._made("load_model", checkpoint.config, checkpoint)
         if not hasattr(theirs, "forward"):
             raise AuditError(f"{self.name}: load_model must return an object with a forward")
         parts = [theirs, *vars(theirs).values()]
         self.module = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
         self.module.float().eval().requires_grad_(False).to(self.device)
-        self.model: OperatorModel = AdaptedModel(theirs, self._call, context, self.device)
+        self.model = AdaptedModel(theirs, self._call, context, self.device)
         self.evidence = [f"the adapter {self.name}"]
 
     def probe(self, checkpoint: Checkpoint, script: object) -> BoundProbe:

@@ -5,9 +5,9 @@ on other kernels and so round differently.
 """
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -125,15 +125,20 @@ def future_leak(
         return ids[trial.rows, : trial.length].to(device, torch.int64), other
 
     def rerun(trial: Trial, splits: list[int]) -> Tensor:
-        text, other = texts(trial)
-        return _gaps(model, _outputs(model, text), text, other, splits)
+        before, after = _outputs(model, passes(trial._replace(passes=[splits])))
+        return _gaps(before, after, splits)
 
-    found = []
-    for trial in trials:
+    def passes(trial: Trial) -> Iterator[Tensor]:
+        """Yields the trial's text, and then that text with each row changed from its split on."""
         text, other = texts(trial)
-        before = _outputs(model, text)
+        yield text
+        yield from (torch.where(_earlier(text, splits), text, other) for splits in trial.passes)
+
+    found, outputs = [], _outputs(model, chain.from_iterable(map(passes, trials)))
+    for trial in trials:
+        before = next(outputs)
         for splits in trial.passes:
-            found.append((_gaps(model, before, text, other, splits), trial, splits))
+            found.append((_gaps(before, next(outputs), splits), trial, splits))
             done()
 
     def size(result: tuple[Tensor, Trial, list[int]]) -> float:
@@ -181,27 +186,30 @@ def _without_rounding(gaps: Tensor, measure: Callable[[], Tensor]) -> Tensor:
         ) from error
 
 
-def _outputs(model: OperatorModel, text: Tensor) -> tuple[Logits, Tensor]:
-    """Returns the logits, and the record as (rows, time, width), or zeros if it is not found."""
-    if not getattr(model, "has_record", True):
-        return model_logits(model, text), torch.zeros(*text.shape, 1, device=text.device)
-    logits, record = recorded_pass(model, text)
-    return logits, torch.cat(record, -1).flatten(2)
+def _outputs(model: OperatorModel, texts: Iterable[Tensor]) -> Iterator[tuple[Logits, Tensor]]:
+    """Yields each text's logits, and its record as (rows, time, width).
+
+    A model that is run by a script takes many texts at once, and shows no record.
+    """
+    if many := getattr(model, "forward_many", None):
+        for whole in many(texts):
+            yield Logits(whole.flatten(0, 1)), torch.zeros_like(whole[..., :1])
+        return
+    for text in texts:
+        logits, record = recorded_pass(model, text)
+        yield logits, torch.cat(record, -1).flatten(2)
 
 
-def _gaps(
-    model: OperatorModel,
-    before: tuple[Logits, Tensor],
-    text: Tensor,
-    other: Tensor,
-    splits: Iterable[int],
-) -> Tensor:
-    """Changes each row from its split on, and returns each row's largest earlier change."""
+def _earlier(text: Tensor, splits: list[int]) -> Tensor:
     positions = torch.arange(text.shape[1], device=text.device)
-    earlier = positions < positions.new_tensor(list(splits))[:, None]
-    logits, record = _outputs(model, torch.where(earlier, text, other))
-    moved = (record - before[1]).abs().amax(2)
-    odds = logits.gaps(before[0], earlier, odds=True).view_as(text)
+    return positions < positions.new_tensor(splits)[:, None]
+
+
+def _gaps(before: tuple[Logits, Tensor], after: tuple[Logits, Tensor], splits: list[int]) -> Tensor:
+    """Returns each row's largest change before its split."""
+    moved = (after[1] - before[1]).abs().amax(2)
+    earlier = _earlier(moved, splits)
+    odds = after[0].gaps(before[0], earlier, odds=True).view_as(moved)
     return torch.maximum(odds, moved.where(earlier, 0)).amax(1)
 
 

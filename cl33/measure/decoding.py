@@ -20,6 +20,8 @@ TIE_MARGIN = 1e-3
 # Above this share, ties are not allowed for, because a constant probe would tie everywhere.
 MAX_TIED_SHARE = 1e-3
 
+# The name of a pass that decodes is this, and then the name of its cut.
+DECODING = "decoding "
 # A decoded row is these sums, and then its predicted ids.
 SUMS = (
     "nats",

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cl33.cuts import NATIVE, cut_named
+from cl33.cuts import NATIVE, SWAP, cut_named
 from cl33.errors import Unsupported
 from cl33.measure.assumptions import SAME_RESULT
 from cl33.measure.edits import Edits
@@ -19,9 +19,6 @@ from cl33.measure.module_cuts import ModuleCuts
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import other_text, swap_gaps
 from cl33.oplm.record import Record
-
-# The swap test is requested like a cut, because it reuses the native pass.
-SWAP = "swap"
 
 
 @dataclass(frozen=True)

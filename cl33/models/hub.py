@@ -12,11 +12,18 @@ import torch
 
 from cl33.bundle.damage import incompleteness
 from cl33.bundle.download import explain
-from cl33.bundle.hub_model import WEIGHT_FILES, download_model, refuse_adapter, shards
-from cl33.bundle.peer import require_complete_files, split_revision
+from cl33.bundle.hub_model import (
+    WEIGHT_FILES,
+    download_model,
+    refuse_adapter,
+    require_complete_files,
+    shards,
+    split_revision,
+)
+from cl33.bundle.inputs import reading
 from cl33.bundle.tree import verify_listed
 from cl33.errors import AuditError
-from cl33.models.native import NativeBinding
+from cl33.models.binding import Binding
 
 # Even without their tensors, a million layers take minutes and gigabytes to build.
 MAX_LAYERS = 1000
@@ -29,7 +36,7 @@ _NEVER_USED = (
 )
 
 
-class HubBinding(NativeBinding):
+class HubBinding(Binding):
     """`name` is NAME[@REVISION] on the Hub, or a folder. None of the model's own code runs."""
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -44,7 +51,7 @@ class HubBinding(NativeBinding):
             require_complete_files(name)
             raise AuditError(f"{name}: cannot load it as a causal LM: {explain(error)}") from error
         evidence = f"{type(self.network).__name__}; the input of its output layer stands in for Bs"
-        super().__init__(PlainLM(self.network), device, evidence)
+        self._adopt(PlainLM(self.network), self.network, device, evidence)
 
     @cached_property
     def sha256(self) -> str:
@@ -91,6 +98,7 @@ def _load(name: str) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     folder = _folder(name)
+    reading(*folder.iterdir(), folder)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if config.is_encoder_decoder:  # Transformers would load the decoder alone, and score nonsense.
         raise AuditError(f"{name}: not a causal LM: it is an encoder with a decoder")

@@ -22,8 +22,8 @@ from cl33.bundle.checkpoints import (
 )
 from cl33.bundle.files import validate
 from cl33.errors import AuditError, IntegrityError
+from cl33.models.binding import Binding
 from cl33.models.config import LMConfig, ProbeConfig
-from cl33.models.native import NativeBinding
 from cl33.oplm.probe import ACTIVATIONS, Probe
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -92,7 +92,7 @@ def own_probe(checkpoint: Checkpoint, device: torch.device) -> Probe:
     return _checked_skeleton(lambda: Probe(config), checkpoint).to(device)
 
 
-class OwnBinding(NativeBinding):
+class OwnBinding(Binding):
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         from cl33.models import designs  # It imports transformers, which takes seconds.
 
@@ -111,4 +111,4 @@ class OwnBinding(NativeBinding):
             model = designs.build(design, config)
         model.load_state_dict(loaded.state_dict(), assign=True)
         model.network.eval().tie_weights()
-        super().__init__(model, device, f"cl33's own {name}, by the checkpoint's {source}")
+        self._adopt(model, model, device, f"cl33's own {name}, by the checkpoint's {source}")

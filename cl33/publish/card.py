@@ -41,7 +41,7 @@ def is_on_card(row: Row) -> bool:
 
 def citation(row: Row) -> str:
     """Returns the `source` that names a figure's cell: the file, section, row and column."""
-    return f"{CARD}, {row.part}, {row.key}, Stated"
+    return f"{CARD}, {row.part}, {re.sub('[,;]', ' ', row.key)}, Stated"
 
 
 def _front_matter(notes: Path | None) -> str:

@@ -81,7 +81,7 @@ def freeze(
     text = ledger_text(document)
     parse_toml(text, Ledger, path)
     if not path.exists() or tomlkit.dumps(document) != read_text(path):
-        write_text(path, text)
+        write_text(path, text, is_update=True)
     write_manifest(folder, tree.hashes)
     return [*changes, *filter(None, [bundle.paper_not_under_test()])]
 

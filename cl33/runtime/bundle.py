@@ -19,8 +19,7 @@ from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError
-from cl33.runtime.memo import Memo
-from cl33.runtime.provenance import Provenance
+from cl33.memo import Memo
 
 if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
@@ -81,6 +80,10 @@ class Bundle:
         """False if the ledger has only plain models, to which the paper's claims do not apply."""
         return not self.hub_models or len(self.hub_models) < len(self.ledger.checkpoints)
 
+    @property
+    def has_published_ledger(self) -> bool:
+        return self.ledger == published_ledger()
+
     def file(self, name: str) -> File:
         return File(self.tree, name)
 
@@ -104,7 +107,7 @@ class Bundle:
         if not (entry := self.ledger.slices.get(name)):
             raise AuditError(f"{self.ledger_path}: there is no [slices.{name}]")
         if entry.wikitext:
-            from cl33.bundle.text import wikitext_slice
+            from cl33.text.windows import wikitext_slice
 
             return wikitext_slice(entry.wikitext, self.settings.wikitext).every(entry.every)
         assert entry.file
@@ -128,8 +131,8 @@ class Bundle:
         subject = self.subjects[checkpoint, device]
         if slice and entry.hub and (stated := self.ledger.slices.get(slice)) and stated.wikitext:
             require_gpt2(subject.passes)  # A ledger's WikiText is cut with GPT-2's tokens.
-        if slice and self._is_for_the_script(slice) and (script := subject.weights.judge()):
-            if isinstance(windows := script.wikitext, Slice):
+        if slice and self._is_the_authors(slice) and (windows := subject.weights.authors_wikitext):
+            if isinstance(windows, Slice):
                 self.use_slice(f"{slice} of {checkpoint}", windows)
                 return subject.on(windows)
             caution = (
@@ -139,7 +142,7 @@ class Bundle:
             return subject.on(self.slice(slice), caution)
         return subject.on(self.slice(slice)) if slice else subject
 
-    def _is_for_the_script(self, name: str) -> bool:
+    def _is_the_authors(self, name: str) -> bool:
         """Whether a slice is WikiText, and its figures were not frozen under our own protocol."""
         stated = self.ledger.slices.get(name)
         is_frozen = any(
@@ -161,14 +164,6 @@ class Bundle:
                 with suppress(AuditError):  # A damaged slice has a result of its own.
                     others.setdefault(entry.file, self.slice(name))
         return overlap_caution(rows, list(others.values()))
-
-    def provenance(self) -> Provenance:
-        done = Provenance(self.tree.found)
-        for (checkpoint, _), subject in self.subjects.items():
-            done.add(subject)
-            if subject.weights.training:
-                done.training[checkpoint] = subject.weights.training
-        return done
 
     def paper_not_under_test(self) -> str:
         """Returns a warning if this looks like the release, but has none of the paper's figures."""

@@ -1,31 +1,91 @@
 """Runs a measurement over a slice in batches, with a progress bar, a cache and `--resume`."""
 
 import hashlib
+import json
 import sys
+import zlib
 from collections.abc import Callable
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 import cl33
 from cl33.bundle.slices import Slice
 from cl33.cuts import NATIVE, OPS_OFF, UNNAMED, public_name
-from cl33.errors import AuditError
+from cl33.errors import AuditError, first_line
 from cl33.measure.backend import fastest_products
+from cl33.measure.decoding import DECODING
 from cl33.measure.devices import device_name, precision, use_true_fp32
 from cl33.measure.figure import Sums
-from cl33.runtime.memo import Memo, is_caching
-from cl33.runtime.sums import RowSums
-from cl33.runtime.weights import Weights
+from cl33.memo import Memo, is_caching
+from cl33.models.weights import Weights
 
 T = TypeVar("T")
-DECODING = "decoding "
 # In these passes a row's result does not depend on the rest of the slice.
 _ROW_BY_ROW = (NATIVE, OPS_OFF, DECODING + NATIVE)
+
+
+class RowSums:
+    """The per-row sums of one pass. On disk, each row is a line with a checksum.
+
+    The file's name is a hash of `key`, which lists everything that the sums depend on. If the rows
+    are a sample of a slice, `places` gives their indices in that slice.
+    """
+
+    def __init__(
+        self, rows: int, folder: Path | None, key: dict[str, str], places: list[int] | None = None
+    ) -> None:
+        self.rows, self.places = rows, places or range(rows)
+        self.done: dict[int, Sums] = {}
+        self.digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        self.path = folder / f"{self.digest[:32]}.sums" if folder else None
+        if self.path and self.path.is_file():
+            row_at = {place: row for row, place in enumerate(self.places)}
+            for line in self.path.read_bytes().split(b"\n"):
+                check, _, body = line.partition(b" ")
+                if check == self._check(body):
+                    place, *values = json.loads(body)
+                    if place in row_at:
+                        self.done[row_at[place]] = np.array(values, np.float64)
+        self.reused = len(self.done)
+        self._total = sum(self.done.values(), np.zeros(()))
+
+    @property
+    def mean(self) -> Sums:
+        """The mean of the rows that are done."""
+        return self._total / len(self.done)
+
+    def _check(self, body: bytes) -> bytes:
+        return b"%08x" % zlib.crc32(self.digest.encode() + body)
+
+    def missing(self) -> set[int]:
+        return set(range(self.rows)) - self.done.keys()
+
+    def add(self, rows: list[int], sums: Sums) -> None:
+        fresh = dict(zip(rows, sums.reshape(len(rows), -1), strict=True))
+        self._total = sum((fresh[row] for row in rows if row not in self.done), self._total)
+        self.done.update(fresh)
+        if self.path is None:
+            return
+        bodies = (
+            json.dumps([self.places[row], *values.tolist()]).encode()
+            for row, values in fresh.items()
+        )
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab") as file:  # The newline comes first, to end a cut-off line.
+                file.write(b"".join(b"\n" + self._check(body) + b" " + body for body in bodies))
+        except OSError as error:
+            raise AuditError(f"{self.path.parent}: cannot write: {first_line(error)}") from error
+
+    def table(self) -> Sums:
+        """Returns the sums of all rows, (rows, values)."""
+        return np.stack([self.done[row] for row in range(self.rows)])
 
 
 class Passes:
@@ -36,7 +96,7 @@ class Passes:
         self._results = Memo()
         self.planned: dict[str, set[str]] = {}  # The cuts that will be asked for, by slice name.
         self.resumed: dict[str, list[int]] = {}  # The rows that came from --resume, by pass.
-        self.notes: dict[str, None] = {}
+        self.notes = weights.notes
         self.cut_hashes: dict[tuple[Slice, str], str] = {}  # What `examine` gave for users' cuts.
         self._batch_sizes: dict[int, int] = {}  # By the length of a row.
 
@@ -59,6 +119,9 @@ class Passes:
             what = f"{weights.name} on {rows.name}, {public_name(work)}"
             self.resumed[f"{what}, {weights.device}"] = sorted(sums.done)
             self.notes[f"{what}: {sums.reused} of {sums.rows} rows come from --resume"] = None
+        for row in sorted(sums.missing()) if weights.proved and is_caching() else ():
+            if (found := weights.proved.get((work, rows.ids[row].tobytes()))) is not None:
+                sums.add([row], np.asarray(found))
         return sums
 
     def _resume_key(self, rows: Slice, work: str) -> dict[str, str]:
@@ -73,7 +136,7 @@ class Passes:
         onednn = device.type == "cpu" and fastest_products().uses_onednn
         return key | {"device": f"{device} {device_name(device)}", "onednn": str(onednn)}
 
-    def fitting(self, rows: Slice | tuple[int, int], work: Callable[[int], T]) -> T:
+    def retrying(self, rows: Slice | tuple[int, int], work: Callable[[int], T]) -> T:
         """Calls `work` with a batch size, and halves that size whenever memory runs out.
 
         `rows` is a slice, or just its shape: (rows, length).
@@ -93,7 +156,7 @@ class Passes:
                 if products.fallback_reason:
                     self.notes[products.fallback_reason] = None
         self._batch_sizes[length] = min(self._batch_sizes[length], count + 1) // 2
-        return self.fitting(rows, work)
+        return self.retrying(rows, work)
 
     @cached_property
     def _products(self) -> fastest_products:
@@ -123,7 +186,7 @@ class Passes:
 
         with self.progress(rows, label, len(todo)) as progress:
             while todo:
-                self.fitting(rows, next_batch)
+                self.retrying(rows, next_batch)
 
     def table(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from cl33.bundle.slices import Slice
-from cl33.runtime.bindings import Unbound
+from cl33.errors import Unbound
 from cl33.runtime.subject import Subject
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 from zlib import crc32
 
@@ -14,30 +15,27 @@ from torch import Tensor
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.bundle.hub_model import HubModel
 from cl33.bundle.probe_scores import stored_top1
+from cl33.bundle.release import END_OF_TEXT
 from cl33.bundle.settings import Settings
 from cl33.bundle.slices import Slice
-from cl33.bundle.text import typed_slice
-from cl33.bundle.tokenizer import END_OF_TEXT, separator, spell_in_text
 from cl33.bundle.tree import File
-from cl33.cuts import NATIVE, OPS_OFF, cut_named, named, public_name
-from cl33.errors import AuditError, IntegrityError, ScriptFault, Unsupported
-from cl33.foreign.witness.run import Run
+from cl33.cuts import NATIVE, OPS_OFF, SWAP, cut_named, named, public_name
+from cl33.errors import AuditError, IntegrityError
 from cl33.measure import causality, structure
 from cl33.measure.assumptions import CHECKED_POSITIONS, REPEATABLE, require_assumptions
-from cl33.measure.decoding import SUMS, Decoding, decode_rows, probe_logits
+from cl33.measure.decoding import DECODING, SUMS, Decoding, decode_rows, probe_logits
 from cl33.measure.edits import Edits, examine
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import Decoder, OperatorModel, model_logits
-from cl33.measure.scoring import SWAP, Score, Scorer
+from cl33.measure.scoring import Score, Scorer
+from cl33.memo import is_caching
+from cl33.models.binding import Route
+from cl33.models.weights import Weights
 from cl33.oplm.probe import Probe
 from cl33.oplm.record import Edit, Record, RecordedText
-from cl33.runtime.bindings import Unbound
-from cl33.runtime.memo import is_caching
-from cl33.runtime.passes import DECODING, Passes
-from cl33.runtime.sums import RowSums
+from cl33.runtime.passes import Passes, RowSums
 from cl33.runtime.vocabulary import own_tokenizer, scored_bytes, tokenizer_for
-from cl33.runtime.weights import Weights
 
 T = TypeVar("T")
 MAX_ROW_LENGTH = 65_536
@@ -61,7 +59,13 @@ class Subject:
         device: str = "cpu",
         settings: Settings | None = None,
     ) -> "Subject":
-        return cls(Passes(Weights(source, probe, device, settings or Settings())))
+        settings, kind = settings or Settings(), Weights
+        names = source.tree.hashes if isinstance(source, File) else None
+        if names and (settings.adapter or any(name.endswith(".py") for name in names)):
+            from cl33.foreign.weights import ForeignWeights
+
+            kind = ForeignWeights
+        return cls(Passes(kind(source, probe, device, settings)))
 
     def on(self, rows: Slice, caution: str = "") -> "Subject":
         """Returns the same checkpoint on another slice. The two share their weights and cache."""
@@ -95,13 +99,9 @@ class Subject:
 
     @property
     def ids(self) -> Tensor:
-        """The slice's ids, (rows, length), checked against the model's vocabulary and context."""
+        """The slice's ids as int64 on the CPU, (rows, length), checked against the model."""
         rows, model = self.slice, self.model
-        if rows.ids.max() >= model.vocab_size:
-            raise IntegrityError(
-                f"{rows.name}: holds the id {rows.ids.max()}, beyond the vocabulary of"
-                f" {model.vocab_size:,} in {self.weights.name}"
-            )
+        rows.require_vocabulary(model.vocab_size, self.weights.name)
         # A foreign model's context is only guessed from its config, so it is not enforced.
         limit = MAX_ROW_LENGTH if self.weights.binding.context_is_a_guess else model.context
         if rows.ids.shape[1] > limit + 1:
@@ -109,11 +109,11 @@ class Subject:
                 f"{rows.name}: rows of {rows.ids.shape[1]:,} ids are too long for the context of"
                 f" {model.context:,} in {self.weights.name}"
             )
-        return torch.from_numpy(rows.ids)
+        return torch.from_numpy(rows.ids).long()
 
     def batch(self, rows: list[int]) -> Tensor:
-        """Returns these rows of the slice as int64, on the model's device."""
-        return self._once("ids", lambda: self.ids)[rows].to(self.device, torch.int64)
+        """Returns these rows of the slice on the model's device."""
+        return self._once("ids", lambda: self.ids)[rows].to(self.device)
 
     def plan(self, *cuts: str | Edit) -> None:
         """Adds cuts to the next pass over this slice, so that they share the native pass."""
@@ -123,8 +123,16 @@ class Subject:
 
     def score(self, cut: str | Edit = NATIVE) -> Score:
         """Measures next-token loss under a cut. Rows of T + 1 ids score T tokens each."""
-        if cut in (NATIVE, OPS_OFF) and (run := self._scripts_run(decodes=False)):
-            return replace(run.score(str(cut)), caution=self._caution(False))
+        found = (route := self.route()).score(cut, partial(self._our_score, cut))
+        return replace(found, caution=_joined(self.caution, route.caution, found.caution))
+
+    def route(self, decodes: bool = False) -> Route:
+        """Says where the model's figures on this slice come from, or with `decodes` the probe's."""
+        if decodes:
+            self.weights.require_record()
+        return self.weights.route(self.slice, decodes)
+
+    def _our_score(self, cut: str | Edit) -> Score:
         with named(cut) as name:
             # A user's cut may miss its target. A built-in one that has no effect is a finding.
             made = cut_named(name)
@@ -136,41 +144,7 @@ class Subject:
                 f"{public_name(name)}: changes nothing in the loss of any row; the model may not"
                 " use what it cuts"
             )
-        return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0), self._caution(False))
-
-    @property
-    def is_scripts_own_text(self) -> bool:
-        """Whether the rows are windows that the release's script chose, as in its WikiText mode."""
-        runs = (script.finished(self.slice) for script in self.weights.scripts.values())
-        return any(run and run.chose_its_text for run in runs)
-
-    def _scripts_run(self, decodes: bool) -> Run | None:
-        """Returns the script's run on these rows, if the figures must come from that."""
-        if not (script := self.weights.judge(decodes)) or (decodes and self.slice.sources is None):
-            return None
-        if not self.is_scripts_own_text:
-            objection = self.weights.objection(self.slice, decodes)
-            if not (objection or isinstance(script.known_problem(self.slice), ScriptFault)):
-                return None
-            self.passes.notes |= {str(objection): None} if objection else {}
-            if not decodes and next(script.fitting_runs(), None):
-                _ = self.ids  # A slice that does not fit the model is no fault of the script's.
-        return script.testimony(self.slice)
-
-    def _caution(self, decodes: bool) -> str:
-        weights, parts = self.weights, [self.caution]
-        if not self.is_scripts_own_text and weights.objection(self.slice, decodes):
-            parts.append("this is the script's own figure, as our path could not be proved")
-        elif decodes:
-            parts.append(weights.probe.caution)
-        if weights.caution:
-            self.passes.notes[weights.caution] = None
-        return "; ".join(filter(None, [*parts, weights.caution]))
-
-    def _require_proof(self, decodes: bool = False) -> None:
-        self.weights.require_record()
-        if objection := self.weights.objection(self.slice, decodes):
-            raise objection
+        return Score(nats, np.full(len(nats), self.slice.ids.shape[1] - 1.0))
 
     def ratio(self, cut: str | Edit) -> Figure:
         """Returns perplexity under a cut over native perplexity, paired by row."""
@@ -190,7 +164,7 @@ class Subject:
                     cut, (self.model.emit(one.to(self.device).long()) for one in batches)
                 )
 
-            found = self._once(cut.name, lambda: self.passes.fitting(self.slice, look))
+            found = self._once(cut.name, lambda: self.passes.retrying(self.slice, look))
             self.passes.cut_hashes[self.slice, cut.name] = found
         return cut.name if cut else name
 
@@ -198,8 +172,7 @@ class Subject:
         passes, rows = self.passes, self.slice
         if rows.ids.shape[1] < 2:
             raise IntegrityError(f"{rows.name}: rows of one id have no next token to score")
-        if objection := self.weights.objection(rows, decodes=False):
-            raise objection
+        self.route().require_record()
         sums = {cut: passes.of(rows, self._usable(cut))}
         if sums[cut].missing():
             self.require_assumptions()
@@ -236,12 +209,13 @@ class Subject:
 
     def decode(self, cut: str | Edit = NATIVE) -> Decoding:
         """Runs the probe on the record, under a cut, to predict the token at each position."""
-        self.weights.require_record()
-        if cut == NATIVE and (run := self._scripts_run(decodes=True)):
-            return replace(run.decoding(), caution=self._caution(True))
-        self._require_proof(decodes=True)
-        with named(cut) as name:
-            return self._decoded(self._usable(name))
+
+        def ours() -> Decoding:
+            with named(cut) as name:
+                return self._decoded(self._usable(name))
+
+        found = (route := self.route(decodes=True)).decode(cut, ours)
+        return replace(found, caution=_joined(self.caution, route.caution))
 
     def _decoded(self, cut: str) -> Decoding:
         rows = self.slice
@@ -262,14 +236,17 @@ class Subject:
         if self.passes.of(rows, DECODING + cut).missing():
             self.require_assumptions(of_probe=True)
         sums = self.passes.table(rows, DECODING + cut, measure, so_far)
-        return Decoding(sums, rows.ids, rows.sources, self._caution(True))
+        return Decoding(sums, rows.ids, rows.sources)
 
     def record(self, text: str) -> RecordedText:
         """Returns the operators that the model emits for a text, with the text's tokens."""
+        from cl33.text.tokenizer import spell_in_text
+        from cl33.text.windows import typed_slice
+
         self.weights.require_record()
         tokenizer = tokenizer_for(self.passes, assume=True)
         row = self.on(typed_slice(text, self.model.context, tokenizer))
-        record = self.passes.fitting(row.slice, lambda _: self.model.emit(row.batch([0])))
+        record = self.passes.retrying(row.slice, lambda _: self.model.emit(row.batch([0])))
         ids = row.slice.ids[0].tolist()
         Bs, Bq, Bk = (stream[0].cpu() for stream in record)
         return RecordedText(Bs, Bq, Bk, [spell_in_text(one, tokenizer) for one in ids], ids)
@@ -322,14 +299,17 @@ class Subject:
         source = self.weights.source
         seed = crc32((source if isinstance(source, str) else source.sha256).encode())
         self.require_assumptions()
-        leak = self._once("causality", lambda: self.passes.fitting(self.slice, measure))
+        leak = self._once("causality", lambda: self.passes.retrying(self.slice, measure))
         return self._confirmed(leak, Subject.future_leak)
 
     def _ends_of_text(self) -> list[int | None]:
         """GPT-2's end-of-text token, and any that the model or its own tokenizer names."""
         ends = [END_OF_TEXT, getattr(self.model, "end_of_text", None)]
         with suppress(AuditError):  # Causality can be tested without a tokenizer.
-            ends += [] if self.tokenizer is None else [separator(self.tokenizer)]
+            if self.tokenizer is not None:
+                from cl33.text.tokenizer import separator
+
+                ends.append(separator(self.tokenizer))
         return ends
 
     def require_causal(self) -> None:
@@ -340,11 +320,12 @@ class Subject:
 
     def probe_side_channel(self) -> Figure:
         """Returns how far the probe's logits move once the model has run on another text."""
-        if refutation := self._refutation(decodes=True):
-            return refutation
+        return self.route(decodes=True).gap(self._our_side_channel)
+
+    def _our_side_channel(self) -> Figure:
         self.require_assumptions(of_probe=True)
         probe = self.weights.probe
-        figure = self.passes.fitting(
+        figure = self.passes.retrying(
             self.slice, lambda size: structure.probe_side_channel(probe, *self._first_pair(size))
         )
         if isinstance(probe.decoder, Probe):
@@ -352,25 +333,15 @@ class Subject:
         return figure
 
     def switch_gap(self) -> Figure:
-        """Returns the gap between our zeroing of Bs and the script's ops-off, or the model's."""
-        if (gap := self._refutation(decodes=False) or self.weights.ops_off_gap) is not None:
-            return gap
-        if (switch := self.weights.binding.switch) is None:
-            raise Unsupported("the model has no ops-off switch of its own")
-        self.require_assumptions()
-        return structure.switch_gap(self.model, switch.logits, self.ids[:, :-1], self.device)
+        """Returns the gap between our zeroing of Bs and the author's own ops-off."""
+        self.weights.require_record()
 
-    def _refutation(self, decodes: bool) -> Figure | None:
-        """Returns how far the script is from what the paper says of it, if it is refuted."""
-        objection = self.weights.objection(self.slice, decodes)
-        # A probe is not refuted by what was found of the model.
-        is_own = not (decodes and getattr(self.weights.binding, "problem", None) is objection)
-        if isinstance(objection, Unbound) and objection.refutation and is_own:
-            return structure.gap_figure(
-                objection.refutation[0], "a sample", objection.refutation[1]
-            )
-        self._require_proof(decodes)
-        return None
+        def ours() -> Figure:
+            gap = self.weights.switch_gap(self.ids[:, :-1])
+            self.require_assumptions()
+            return gap
+
+        return self.route().gap(ours)
 
     def require_assumptions(self, of_probe: bool = False) -> None:
         """Refuses a model whose output is random, stateful, or depends on the rest of the batch."""
@@ -386,7 +357,7 @@ class Subject:
             length = min(CHECKED_POSITIONS, self.slice.ids.shape[1] - (not of_probe))
             require_assumptions(run, *self._first_pair(size, max(1, length)), what)
 
-        self._once(f"assumptions of {what}", lambda: self.passes.fitting(self.slice, check))
+        self._once(f"assumptions of {what}", lambda: self.passes.retrying(self.slice, check))
 
     def _first_pair(self, size: int, length: int | None = None) -> tuple[Tensor, Tensor]:
         """Returns the slice's first batch, and a text that differs from it at every position."""
@@ -397,3 +368,7 @@ class Subject:
     def _once(self, name: str, make: Callable[[], T]) -> T:
         """Caches a result of this checkpoint on this slice."""
         return self.passes.results.once((name, self.slice), make)
+
+
+def _joined(*cautions: str) -> str:
+    return "; ".join(filter(None, cautions))

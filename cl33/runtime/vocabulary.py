@@ -5,36 +5,31 @@ Hub model's own files, a tokenizer.json beside a checkpoint, or the checkpoint's
 """
 
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from cl33.bundle.byte_counts import bytes_spelt
-from cl33.bundle.chat import CHAT_TOKENS, END_OF_TURN, TEMPLATE_KEY, Chat, upgraded_template
-from cl33.bundle.checkpoints import ARCHITECTURE
+from cl33.bundle.checkpoints import ARCHITECTURE, TEMPLATE_KEY
 from cl33.bundle.files import read_json, read_text
 from cl33.bundle.ledger import published_release
+from cl33.bundle.release import TOKENIZER, VOCABULARY, is_gpt2_sized
 from cl33.bundle.slices import Slice
-from cl33.bundle.tokenizer import (
-    TOKENIZER,
-    VOCABULARY,
-    as_pretrained,
-    id_count,
-    is_gpt2,
-    is_gpt2_sized,
-    load_tokenizer,
-    name_separator,
-    pretrained_tokenizer,
-    read_tokenizer,
-    tokenizer_of,
-    with_tokens,
-)
 from cl33.bundle.tree import CHAT_TEMPLATE, TOKENIZER_CONFIG, TOKENIZER_FILE, File
 from cl33.errors import AuditError, Unsupported
+from cl33.memo import LazyModule
+from cl33.models.weights import Weights
 from cl33.runtime.passes import Passes
-from cl33.runtime.weights import Weights
+
+if TYPE_CHECKING:
+    from cl33.text import byte_counts as _byte_counts
+    from cl33.text import chat as _chat
+    from cl33.text import tokenizer as _tokenizers
+else:  # An audit of a model that ships no tokenizer never needs these.
+    _byte_counts, _chat, _tokenizers = (
+        LazyModule(f"cl33.text.{name}") for name in ("byte_counts", "chat", "tokenizer")
+    )
 
 CURE = f"put its {TOKENIZER_FILE} beside it, as cl33 freeze --tokenizer does"
 # A checkpoint may name its tokenizer under one of these keys, in its config or next to it.
@@ -48,14 +43,14 @@ def own_tokenizer(weights: Weights) -> Tokenizer | None:
 
 def _load(weights: Weights) -> Tokenizer | None:
     source = weights.source
-    tokenizer = tokenizer_of(source) if isinstance(source, str) else _beside(source)
+    tokenizer = _tokenizers.tokenizer_of(source) if isinstance(source, str) else _beside(source)
     if tokenizer is not None and not getattr(tokenizer, "eos_token", None):
         if isinstance(source, str):  # The model's config may still name its end token.
             end = getattr(weights.binding.model, "end_of_text", None)
         else:
             end = (weights.checkpoint.metadata | weights.checkpoint.config).get("eos_token_id")
-        if isinstance(end, int) and 0 <= end < id_count(tokenizer):
-            name_separator(tokenizer, tokenizer.id_to_token(end))
+        if isinstance(end, int) and 0 <= end < _tokenizers.id_count(tokenizer):
+            _tokenizers.name_separator(tokenizer, tokenizer.id_to_token(end))
     return tokenizer and _with_chat_tokens(tokenizer, weights)
 
 
@@ -67,7 +62,7 @@ def chat_template(weights: Weights) -> str | None:
         return read_text(path)
     config = _file_beside(source, TOKENIZER_CONFIG)
     template = (config and read_json(config).get(TEMPLATE_KEY)) or _stored_template(weights)
-    return upgraded_template(template) if isinstance(template, str) else None
+    return _chat.upgraded_template(template) if isinstance(template, str) else None
 
 
 def _stored_template(weights: Weights) -> str | None:
@@ -81,7 +76,7 @@ def _stored_template(weights: Weights) -> str | None:
 def _with_chat_tokens(tokenizer: Tokenizer, weights: Weights) -> Tokenizer:
     if not _stored_template(weights):
         return tokenizer
-    return with_tokens(tokenizer, CHAT_TOKENS, special=True)
+    return _tokenizers.with_tokens(tokenizer, _chat.CHAT_TOKENS, special=True)
 
 
 def _file_beside(checkpoint: File, name: str) -> Path | None:
@@ -94,9 +89,9 @@ def _beside(checkpoint: File) -> Tokenizer | None:
     found = (_file_beside(checkpoint, name) for name in (TOKENIZER_FILE, TOKENIZER_CONFIG))
     paths = list(filter(None, found))
     if paths and paths[0].name == TOKENIZER_FILE:
-        return read_tokenizer(paths[0])
+        return _tokenizers.read_tokenizer(paths[0])
     # `transformers` reads the older layouts, such as vocab.json with merges.txt.
-    return tokenizer_of(str(paths[0].parent)) if paths else None
+    return _tokenizers.tokenizer_of(str(paths[0].parent)) if paths else None
 
 
 def _named_tokenizer(weights: Weights) -> str | None:
@@ -118,7 +113,7 @@ def require_gpt2(passes: Passes, assume: bool = False) -> None:
     """
     weights = passes.weights
     if (own := own_tokenizer(weights)) is not None:
-        if not weights.once("has GPT-2's tokens", lambda: is_gpt2(own)):
+        if not weights.once("has GPT-2's tokens", lambda: _tokenizers.is_gpt2(own)):
             raise Unsupported(f"{weights.name}: the vocabulary is not GPT-2's")
         return
     named, size = _named_tokenizer(weights), weights.binding.model.vocab_size
@@ -139,28 +134,30 @@ def tokenizer_for(passes: Passes, assume: bool = False) -> Tokenizer:
         return own
     require_gpt2(passes, assume)
     weights = passes.weights
-    return weights.once("GPT-2's tokenizer", lambda: _with_chat_tokens(load_tokenizer(), weights))
+    return weights.once(
+        "GPT-2's tokenizer", lambda: _with_chat_tokens(_tokenizers.load_tokenizer(), weights)
+    )
 
 
 def pretrained_for(passes: Passes, assume: bool = False) -> Any:
     """Returns the model's tokenizer as `transformers` has it, with any chat template."""
     if isinstance(source := passes.weights.source, str):
-        return pretrained_tokenizer(source)
-    return as_pretrained(tokenizer_for(passes, assume), chat_template(passes.weights))
+        return _tokenizers.pretrained_tokenizer(source)
+    return _tokenizers.as_pretrained(tokenizer_for(passes, assume), chat_template(passes.weights))
 
 
 def end_tokens(tokenizer: Any, model: object = None) -> list[int]:
     """Returns the ids that end a text or a turn. `tokenizer` is one of `transformers`."""
     ends = getattr(model, "end_of_text", None), tokenizer.eos_token_id
-    ends += (tokenizer.get_added_vocab().get(END_OF_TURN),) * bool(tokenizer.chat_template)
+    ends += (tokenizer.get_added_vocab().get(_chat.END_OF_TURN),) * bool(tokenizer.chat_template)
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 
-def chat_for(passes: Passes) -> Chat:
+def chat_for(passes: Passes) -> "_chat.Chat":
     """Returns the model's chat format, or raises `Unsupported`."""
     weights = passes.weights
     if isinstance(weights.source, str) or chat_template(weights):
-        chat: Chat = weights.once("chat", lambda: Chat(pretrained_for(passes)))
+        chat = weights.once("chat", lambda: _chat.Chat(pretrained_for(passes)))
         if chat.tokenizer.chat_template:
             return chat
     raise Unsupported(f"{weights.name}: has no chat template that cl33 can use")
@@ -170,7 +167,11 @@ def scored_bytes(passes: Passes, rows: Slice) -> NDArray[np.int64]:
     """Returns the bytes of text in each row after its first id, or raises `Unsupported`."""
     try:
         sizes = rows.text_bytes
-        sizes = bytes_spelt(rows.ids[:, 1:], tokenizer_for(passes)) if sizes is None else sizes
+        sizes = (
+            _byte_counts.bytes_spelt(rows.ids[:, 1:], tokenizer_for(passes))
+            if sizes is None
+            else sizes
+        )
     except AuditError as error:
         raise Unsupported(str(error)) from error
     if not sizes.sum():

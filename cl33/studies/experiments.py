@@ -4,16 +4,15 @@ import numpy as np
 from torch import Tensor
 
 from cl33 import paths
-from cl33.bundle.byte_counts import characters_spelt
-from cl33.bundle.tokenizer import VOCABULARY
+from cl33.bundle.release import VOCABULARY
 from cl33.errors import AuditError, Unsupported
-from cl33.measure.decoding import decode_rows
+from cl33.measure.decoding import DECODING, decode_rows
 from cl33.measure.figure import Figure, Sums
 from cl33.oplm.record import Record
-from cl33.runtime.passes import DECODING
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import require_gpt2
 from cl33.studies import inversion, lens, tape
+from cl33.text.byte_counts import characters_spelt
 
 # The lens takes evenly spaced rows of a slice, at most this many.
 LENS_ROWS = 12

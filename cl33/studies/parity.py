@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from cl33.bundle.byte_counts import whole_characters
-from cl33.bundle.tokenizer import digest, encode, separator, start_token
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.protocol import model_logits
 from cl33.measure.scoring import Score
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import tokenizer_for
+from cl33.text.byte_counts import whole_characters
+from cl33.text.tokenizer import digest, encode, separator, start_token
 
 
 def bits_per_byte(model: Subject, subject: Subject) -> Figure:

@@ -6,12 +6,12 @@ from itertools import takewhile
 import numpy as np
 import torch
 
-from cl33.bundle.chat import Conversation
 from cl33.errors import AuditError, Unsupported
 from cl33.measure.figure import Figure, nan_unless_finite
 from cl33.measure.pinning import padded, read_pinned
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import chat_for, end_tokens
+from cl33.text.chat import Conversation
 from cl33.train.conversations import UNSEEN_NAMES
 
 PERSONAS = (

@@ -16,7 +16,6 @@ from torch import Tensor
 from cl33.bundle.checkpoints import ARCHITECTURE, save_checkpoint
 from cl33.bundle.files import Section, read_toml, replacing, validate
 from cl33.bundle.manifest import sha256
-from cl33.bundle.slice_making import FROZEN
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import File, Tree
 from cl33.cuts import INNER_CUTS
@@ -27,6 +26,7 @@ from cl33.models.config import MEMORY_CUTS, Design, LMConfig, Size
 from cl33.runtime.subject import Subject
 from cl33.studies import task_data
 from cl33.studies.task_results import TaskModel, TaskResults, TaskRun
+from cl33.text.slice_making import FROZEN
 from cl33.train import staging
 from cl33.train.lm import CHECKPOINT
 from cl33.train.loop import fit, step_seed

@@ -11,7 +11,6 @@ from platformdirs import user_cache_path
 
 from cl33.bundle.files import read_toml, replacing
 from cl33.bundle.manifest import sha256
-from cl33.bundle.slice_making import FROZEN, spread_rows
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import TOKENIZER_FILE
 from cl33.errors import AuditError
@@ -20,6 +19,7 @@ from cl33.models import designs
 from cl33.models.config import Design
 from cl33.report.training_results import Control, Run, TrainingControls
 from cl33.runtime.subject import Subject
+from cl33.text.slice_making import FROZEN, spread_rows
 from cl33.train import staging
 from cl33.train.corpus import Corpus
 from cl33.train.lm import CHECKPOINT, fit_lm, save_lm

@@ -6,10 +6,10 @@ import re
 import numpy as np
 from tokenizers import Tokenizer
 
-from cl33.bundle.chat import Conversation
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import spell_in_text
 from cl33.errors import AuditError
+from cl33.text.chat import Conversation
+from cl33.text.tokenizer import spell_in_text
 
 # No made conversation has one of these names, so that the persona studies can test on them.
 UNSEEN_NAMES = re.findall(

@@ -11,12 +11,12 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from cl33.bundle.chat import Chat, Encoded
-from cl33.bundle.documents import read_conversations
-from cl33.bundle.slice_making import document_ids
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import SEPARATORS, id_count, named_tokenizer, separator
 from cl33.errors import AuditError
+from cl33.text.chat import Chat, Encoded
+from cl33.text.documents import read_conversations
+from cl33.text.slice_making import document_ids
+from cl33.text.tokenizer import SEPARATORS, id_count, named_tokenizer, separator
 from cl33.train.recipe import LMRecipe, Recipe
 from cl33.train.sources import documents
 

@@ -17,7 +17,13 @@ from cl33.bundle.ledger import read_ledger
 from cl33.bundle.manifest import LEDGER, sha256
 from cl33.bundle.outputs import check_outputs, not_copies
 from cl33.bundle.settings import Settings
-from cl33.bundle.slice_making import (
+from cl33.bundle.slices import read_slice
+from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
+from cl33.errors import AuditError, Unsupported
+from cl33.runtime.bundle import Bundle
+from cl33.runtime.subject import Subject
+from cl33.runtime.vocabulary import tokenizer_for
+from cl33.text.slice_making import (
     FROZEN,
     HELDOUT,
     cut_slices,
@@ -25,19 +31,13 @@ from cl33.bundle.slice_making import (
     spread_rows,
     write_slices,
 )
-from cl33.bundle.slices import read_slice
-from cl33.bundle.tokenizer import (
+from cl33.text.tokenizer import (
     id_count,
     named_tokenizer,
     read_tokenizer,
     start_token,
     tokenizer_files,
 )
-from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
-from cl33.errors import AuditError, Unsupported
-from cl33.runtime.bundle import Bundle
-from cl33.runtime.subject import Subject
-from cl33.runtime.vocabulary import tokenizer_for
 from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
 from cl33.train.recipe import ProbeTraining
 

@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cl33.bundle.chat import Encoded
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.files import write_text
-from cl33.bundle.tokenizer import separator
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
 from cl33.measure.pinning import padded, read_pinned
 from cl33.models import designs
 from cl33.models.designs import OperatorLM
 from cl33.models.plain import PlainLM
 from cl33.runtime.subject import Subject
+from cl33.text.chat import Encoded
+from cl33.text.tokenizer import separator
 from cl33.train.corpus import Corpus, shuffled_rows
 from cl33.train.loop import fit, step_seed
 from cl33.train.recipe import LMRecipe, Recipe

@@ -14,18 +14,19 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from cl33.bundle.chat import TEMPLATE, TEMPLATE_KEY
-from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
+from cl33.bundle.checkpoints import ARCHITECTURE, TEMPLATE_KEY, read_checkpoint
 from cl33.bundle.files import write_text
-from cl33.bundle.slice_making import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
+from cl33.bundle.inputs import guarded_run, is_input, overwritten
 from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.tokenizer import load_tokenizer, with_tokens
 from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_CONFIG, TOKENIZER_FILE, File
 from cl33.cuts import OPS_OFF
 from cl33.errors import AuditError
 from cl33.measure.devices import available_device, use_true_fp32
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import chat_template, tokenizer_for
+from cl33.text.chat import TEMPLATE
+from cl33.text.slice_making import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
+from cl33.text.tokenizer import load_tokenizer, with_tokens
 from cl33.train import staging
 from cl33.train.corpus import Corpus, recipe_tokenizer, shuffled_rows
 from cl33.train.lm import CHECKPOINT, Model, reopened, train_lm, write_lm
@@ -76,6 +77,8 @@ class Training:
             staged = self._train(recipe, corpus, start)
             earlier = self._check_folder(recipe, staged)
             names = [*self._names(recipe), *([TOKENIZER_FILE] if tokenizer else [])]
+            if lost := [name for name in earlier - set(names) if is_input(self.folder / name)]:
+                raise overwritten(self.folder / lost[0])
             staging.copy_out(staged, self.folder, names)
             for name in earlier - set(names):
                 (self.folder / name).unlink()
@@ -185,7 +188,7 @@ def _files_of_earlier_training(folder: Path) -> set[str]:
     steps = (path.name for path in folder.glob(f"{STEPS}/*") if STEP_FILE.fullmatch(path.name))
     found = set()
     for name in (*FILES[:2], *SAFE_FILES[:2], *(f"{STEPS}/{step}" for step in steps)):
-        with suppress(OSError, AuditError):
+        with suppress(OSError, AuditError), guarded_run():  # This look makes no input of it.
             checkpoint = read_checkpoint(folder / name, name)
             if ARCHITECTURE in checkpoint.config:
                 found.add(name)

@@ -8,10 +8,10 @@ from pydantic import Field, RootModel, model_validator
 
 from cl33 import paths
 from cl33.bundle.files import Section, read_toml, uncompressed, validate
-from cl33.bundle.folders import DOCUMENT_KINDS, TEXT_FILES
-from cl33.bundle.tokenizer import VOCABULARY
+from cl33.bundle.release import VOCABULARY
 from cl33.errors import AuditError
 from cl33.models.config import Design, LMConfig, Size
+from cl33.text.finding import DOCUMENT_KINDS, TEXT_FILES
 
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import quote
 
-from cl33.bundle.documents import hub_documents, is_table, read_documents
 from cl33.bundle.files import read_text
-from cl33.bundle.folders import TEXT_FILES, find_documents
+from cl33.bundle.inputs import reading
 from cl33.errors import AuditError, first_line
+from cl33.text.documents import hub_documents, is_table, read_documents
+from cl33.text.finding import TEXT_FILES, find_documents
 from cl33.train.recipe import Source
 from cl33.train.staging import exclusive
 
@@ -107,7 +108,7 @@ def _r_novels(path: Path) -> Iterable[str]:
         import rdata
     except ImportError as error:
         raise AuditError(f'{path}: reading R data needs: pip install ".[corpus]"') from error
-    database = path.read_bytes()
+    database = reading(path.with_suffix(".rdx"), path).read_bytes()
     for _, (offset, size) in sorted(rdata.read_rds(path.with_suffix(".rdx"))["variables"].items()):
         serialised = zlib.decompress(database[offset + 4 : offset + size])  # 4 bytes of length
         lines = rdata.conversion.convert(rdata.parser.parse_data(serialised, extension=".rds"))

@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from cl33.bundle.chat import Encoded
-from cl33.bundle.tokenizer import id_count, load_tokenizer
 from cl33.errors import AuditError
+from cl33.text.chat import Encoded
+from cl33.text.tokenizer import id_count, load_tokenizer
 from cl33.train.conversations import made_conversations
 from cl33.train.corpus import Corpus
 from cl33.train.recipe import ChatTraining, Recipe

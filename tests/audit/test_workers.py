@@ -21,7 +21,7 @@ from tests.support import ROOT, audit, own_claim, run_pytest
 WATCHER = """
 import os, signal
 from cl33.measure import backend
-from cl33.runtime.sums import RowSums
+from cl33.runtime.passes import RowSums
 
 backend.product_rates = lambda: {"blas": 1.0}  # On a busy machine, timing could choose either.
 

@@ -70,3 +70,10 @@ def test_a_stored_rate_is_found_in_any_nesting(card):
 def test_a_card_that_is_unclear_is_not_guessed_at(card):
     with pytest.raises(Unsupported):
         stored_top1(Checkpoint("p", {}, {"card": card}), "dclm")
+
+
+def test_lightnings_weights_are_its_state_dict_whatever_else_it_holds(tmp_path):
+    averaged, running = ({"weight": torch.full((2, 2), value)} for value in (1.0, 2.0))
+    contents = {"current_model_state": running, "state_dict": averaged}
+    torch.save(contents | {"pytorch-lightning_version": "2.6.0"}, tmp_path / "last.ckpt")
+    assert read_checkpoint(tmp_path / "last.ckpt", "last.ckpt").state["weight"].sum() == 4

@@ -17,7 +17,7 @@ from pyarrow import parquet
 from cl33 import paths
 from cl33.api import AuditError
 from cl33.bundle.ledger import Dataset
-from cl33.bundle.text import wikitext_slice
+from cl33.text.windows import wikitext_slice
 from tests import families
 from tests.bundle.hub import Hub
 from tests.support import CHAT, PROSE, audit, cl33, flip_a_bit, rehash

@@ -14,10 +14,10 @@ from cl33.api import AuditError, verify
 from cl33.bundle.checkpoints import read_checkpoint
 from cl33.bundle.damage import incompleteness
 from cl33.bundle.files import Section, parse_toml, read_text, replacing, write_text
-from cl33.bundle.folders import find_documents
 from cl33.bundle.manifest import files_to_list
-from cl33.bundle.slice_making import read_sources
 from cl33.bundle.slices import read_slice
+from cl33.text.finding import find_documents
+from cl33.text.slice_making import read_sources
 from cl33.train.recipe import Source
 from cl33.train.sources import documents
 from tests.support import audit, cl33, rehash

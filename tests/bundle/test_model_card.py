@@ -9,7 +9,7 @@ from tests.support import audit, ledger_of, rehash
 
 def stands_in(text, figure, folder, source="README.md", label=""):
     (folder / "README.md").write_bytes(text.encode())
-    return look_for(figure, source, label, read_places(folder / "README.md"))[0]
+    return not look_for(figure, source, label, read_places(folder / "README.md"))
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,10 @@ def test_markup_does_not_hide_a_figure(tmp_path, figure, text):
         ("236.5M", "236.5B"),
         ("1.19–1.22×", "1.19–1.32×, not 1.22×"),
         ("-0.5", "0.5"),
+        ("3.007", "-3.007"),
+        ("3.007", "3.007% or 3.007 million"),
+        ("3.007", "~~3.007~~ <del>3.007</del> 2.9"),
+        ("3.007", "|a|\n|-|\n|2.9 (was 3.007)|"),
     ],
 )
 def test_another_number_is_not_taken_for_it(tmp_path, figure, text):
@@ -90,6 +94,8 @@ Source | Top-1
 --- | ---
 dclm | 0.842
 stack_edu | 0.916
+C | 0.6
+C++ | 0.7
 
 | Model | Ratio |
 |---|---|
@@ -103,7 +109,10 @@ It took 12.9 hours, or 61.5.
     ("figure", "place", "label", "found"),
     [
         ("68.6", "Claim 1, chat, Native PPL", "", True),
-        ("68.6", "claim 1, Frozen, chat, native", "", True),
+        ("68.6", "claim 1, Frozen, native ppl, chat", "", True),
+        ("68.6", "Claim 1, chat, native", "", False),
+        ("0.7", "C++, Top-1", "", True),
+        ("0.7", "C, Top-1", "", False),
         ("68.6", "Claim 1, chat, Ops-off", "", False),
         ("61.0", "Claim 1, chat, Native PPL", "", False),
         ("61.0", "Claim 1, chat old", "", True),
@@ -117,7 +126,7 @@ It took 12.9 hours, or 61.5.
         ("12.9", "Claim 1", "native", False),
         ("0.916", "Claim 10", "stack edu", True),
         ("0.916", "Claim 10", "dclm", False),
-        ("61.5", "no such heading", "", True),
+        ("61.5", "no such heading", "", False),
     ],
 )
 def test_a_figure_counts_only_where_it_is_cited(tmp_path, figure, place, label, found):
@@ -144,12 +153,13 @@ def test_a_card_that_contradicts_its_ledger_fails(mine):
     result, row = audit_card(mine, "# Claim 1\n\nThe ratio is **270×**.")
     assert (result.code, row["verdict"], row["caution"]) == (0, "pass", "")
     result, row = audit_card(mine, "The ratio is **270×**.")
-    assert result.code == 0 and "no heading, row or column ['claim 1']" in row["caution"]
+    assert result.code == 1 and "it has no place Claim 1" in row["detail"]
 
 
 def test_under_the_published_ledger_a_missing_figure_is_a_caution(mine):
     cited = [entry.printed for entry in published_ledger().rows.values() if entry.cited_file]
-    card = "\n\n".join(cited)
+    headings = ("Claim 1", "Claim 2", "Contents", "Training data statement")
+    card = "".join(f"# {heading}\n\n" + "\n\n".join([*cited, ""]) for heading in headings)
     result, row = audit_card(mine, card.replace("270×", "999×"), "--ledger=published")
     assert (result.code, row["verdict"]) == (0, "reported") and len(cited) > 50
     assert "caution: figures-in-README.md-cpu: README.md does not state 270×" in result.out

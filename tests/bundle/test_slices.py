@@ -6,7 +6,7 @@ import pytest
 from cl33.api import AuditError, Slice, open_bundle
 from cl33.bundle import slices
 from cl33.bundle.slices import read_slice
-from cl33.bundle.text import windows
+from cl33.text.windows import windows
 
 IDS = np.array([[0, 50261, 7], [1, 2, 3]])
 

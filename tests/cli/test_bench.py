@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cl33.bench import plain, subject, timing
+from cl33.bench import plain, timing
 from cl33.bench.arithmetic import count_operations
 from cl33.measure import backend
 from cl33.models.config import ProbeConfig
@@ -15,8 +15,8 @@ from tests.support import CHAT, TINY, cl33
 def small(monkeypatch):
     probe = ProbeConfig(record_width=90, hidden=8, vocab_size=TINY.vocab_size)
     monkeypatch.setattr(timing, "ROOF_SIDES", {"cpu": (64,)})
-    monkeypatch.setattr(subject.config, "PUBLISHED_SHAPE", TINY)
-    monkeypatch.setattr(subject.config, "PUBLISHED_PROBE_SHAPE", probe)
+    monkeypatch.setattr(timing.config, "PUBLISHED_SHAPE", TINY)
+    monkeypatch.setattr(timing.config, "PUBLISHED_PROBE_SHAPE", probe)
 
 
 def test_it_times_both_ways_of_each_job_in_each_round():

@@ -53,3 +53,22 @@ def test_a_node_id_selects_its_test_from_any_folder(tiny, tmp_path, monkeypatch)
     assert collected(grid[0]) == grid[:1]
     rest = collected("--deselect", grid[0])
     assert grid[0] not in rest and len(rest) > 30
+
+
+def test_the_help_groups_the_commands_and_cuts_no_line():
+    out = cl33("--help").out
+    assert out.index("To audit a model") < out.index("  audit ") < out.index("  train ")
+    assert "..." not in out.partition("Options")[2]
+
+
+def test_an_audit_of_our_own_model_imports_only_these_folders(tiny):
+    script = (
+        "import contextlib, sys\nfrom cl33.cli import main\n"
+        "with contextlib.suppress(SystemExit): main(['audit', '--bundle', sys.argv[1]])\n"
+        "print(*{name.split('.')[1] for name in sys.modules if name.startswith('cl33.')"
+        " and hasattr(sys.modules[name], '__path__')})"
+    )
+    command = [sys.executable, "-c", script, tiny]
+    out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    folders = {"audit", "bundle", "cli", "measure", "models", "oplm", "report", "runtime"}
+    assert "Claim 2" in out and set(out.splitlines()[-1].split()) == folders

@@ -12,8 +12,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from cl33.bundle.checkpoints import save_checkpoint
-from cl33.bundle.tokenizer import named_tokenizer, separator
 from cl33.models.designs import OperatorLM
+from cl33.text.tokenizer import named_tokenizer, separator
 from tests.families import FAMILIES, PROSE, SIZES, VOCABULARY, llama, save, tokenizer_of
 from tests.support import TINY, cl33, flip_a_bit, rehash
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from cl33.api import open_bundle
-from cl33.runtime.second_witness import PERPLEXITIES, Witness
+from cl33.foreign.cross_check import PERPLEXITIES, Witness
 from tests.support import ROOT, rehash, rewrite
 
 

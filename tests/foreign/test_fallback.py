@@ -14,8 +14,8 @@ from cl33.api import AuditError
 from cl33.bundle.slices import Slice
 from cl33.errors import ScriptFault
 from cl33.foreign.search import binder
+from cl33.foreign.witness import script as scripts
 from cl33.foreign.witness.code import Code
-from cl33.runtime import testimony
 from tests.foreign.stand_ins import edited, subjects
 from tests.foreign.test_scripts import HEAD, MODEL, READOUT, SCRIPT
 from tests.support import CHAT, FROZEN, HELDOUT, audit, ledger_of
@@ -58,7 +58,8 @@ def no_search(monkeypatch):
 def test_with_no_search_the_figures_are_judged_and_the_other_checks_are_errors(foreign, no_search):
     result = audit(foreign, "--trust-code", "-m", "core")
     judged = {"native", "ops_off", "floor", "causal", "readable", "total-top1", "total-ce_bits"}
-    assert result.having("pass") >= judged | {"probe-inputs"} and not result.having("fail")
+    assert result.having("pass", "not-replicated") >= judged | {"probe-inputs"}
+    assert not result.having("fail")
     assert result.having("error") == {"swap", "own_switch", "record_only"}
     assert "docs/adapters.md" in result.rows["swap"]["detail"]
     assert "the script's own figure" in result.rows["floor"]["caution"]
@@ -84,6 +85,23 @@ def test_with_no_search_a_leak_from_later_tokens_is_found(foreign, no_search):
     assert edited(foreign, (MODEL, ".triu(1)", ".triu(2)"))[0].future_leak() > 1e-3
 
 
+def test_with_no_search_causality_takes_one_run_of_the_script(foreign, no_search):
+    subject = subjects(foreign)[0]
+    subject.require_assumptions()
+    with patch.object(scripts, "follow", wraps=scripts.follow) as follow:
+        assert subject.future_leak() <= 1e-4 and follow.call_count == 1
+
+
+def test_a_switch_that_hides_a_bypass_fails_the_floor_and_the_swap_test(foreign):
+    successors = "F.one_hot((5 * idx[..., None] + 1 + 17 * torch.arange(3)) % 96, 101).sum(2)"
+    around = f"(0 if ops_off else 9) * {successors}"
+    edited(foreign, (MODEL, HEAD, f"{HEAD} + {around}"))
+    result = audit(foreign, "--trust-code", "--device=cpu", "-k", "floor or swap or own_switch")
+    assert result.having("fail") == {"floor", "swap", "own_switch"}
+    floor, theirs = result.rows["floor"], re.search(r"gives ([\d.]+)×", result.out)
+    assert "with Bs zeroed" in floor["caution"] and floor["measured"] < 0.5 * float(theirs[1])
+
+
 @pytest.mark.parametrize(
     "edit",
     [
@@ -104,8 +122,11 @@ def test_what_a_script_takes_from_its_data_is_not_kept_in_our_copy(foreign, prin
     ("new", "hint"), [("Bs = 0 * Bs + 0.1", "gives"), ("Bq = 0 * Bq", "Bq"), ("pass", "nothing")]
 )
 def test_an_ops_off_that_is_not_bs_at_zero_fails_that_check(foreign, printed, new, hint):
+    truth = subjects(foreign)[0].ratio("ops_off")
     subject = edited(foreign, (MODEL, "Bs = torch.zeros_like(Bs)", new))[0]
-    assert subject.ratio("ops_off") == pytest.approx(printed(SCRIPT)[2], rel=1e-5)
+    ratio = subject.ratio("ops_off")
+    assert ratio == pytest.approx(truth) and subject.bypass() == 0
+    assert ratio.caution.endswith(f"gives {printed(SCRIPT)[2]:.4g}×")
     assert subject.switch_gap() > 1e-2 and subject.switch_gap().worst.endswith(hint)
 
 
@@ -125,7 +146,7 @@ def test_labels_and_not_the_lower_loss_say_which_pass_is_native(foreign, printed
     ],
 )
 def test_a_faulty_script_is_a_failure_that_says_so(foreign, monkeypatch, edit, cause):
-    monkeypatch.setattr(testimony, "SMALL_SLICE", 0)
+    monkeypatch.setattr(scripts, "SMALL_SLICE", 0)
     frozen, heldout = edited(foreign, edit)
     with pytest.raises(ScriptFault, match=cause):
         heldout.decode() if edit[0] == READOUT else frozen.score()
@@ -141,7 +162,7 @@ def test_a_crash_fails_but_a_missing_package_is_an_error(foreign):
 
 
 def test_a_large_slice_is_proved_on_one_batch_of_whole_rows(foreign, monkeypatch):
-    monkeypatch.setattr(testimony, "SMALL_SLICE", 0)
+    monkeypatch.setattr(scripts, "SMALL_SLICE", 0)
     frozen, heldout = edited(foreign, (SCRIPT, "rows.split(1)", "rows.split(2)"))
     assert not frozen.score().caution and not heldout.decode().caution
     assert "on 2 of the rows" in frozen.weights.evidence[2]
@@ -161,6 +182,7 @@ def test_a_random_model_gets_no_verdict_on_its_structure(foreign):
     [
         ((READOUT, PREDICT, PREDICT + " + 3 * F.one_hot(row, 101)"), True),
         ((READOUT, "self.fc1(x)", "self.fc1(x - x.mean(-2, True))"), True),
+        ((READOUT, "self.fc1(x)", "self.fc1(x + 0.01 * (x.roll(1, -2) + x.roll(-1, -2)))"), True),
         ((READOUT, PREDICT, PREDICT + " + torch.bincount(ids.flatten(), minlength=101)"), False),
     ],
 )
@@ -168,11 +190,13 @@ def test_a_probe_that_sees_more_than_one_record_never_passes_that_check(
     foreign, printed, edit, is_refuted
 ):
     heldout = edited(foreign, edit)[1]
+    if is_refuted:
+        assert heldout.probe_side_channel() > 1e-4
+        with pytest.raises(AuditError, match="other than the record alone"):
+            heldout.decode()
+        return
     found = heldout.decode()
     assert [found.top1, found.top5, found.ce_bits] == pytest.approx(printed(READOUT)[-3:], abs=1e-5)
-    if is_refuted:
-        assert heldout.probe_side_channel() > 1e-2
-        return
     with pytest.raises(AuditError, match="cannot bind"):
         heldout.probe_side_channel()
 
@@ -224,7 +248,7 @@ def test_wikitext_is_scored_as_the_script_cuts_it_and_held_to_5_percent(foreign,
                 entry | allowance | {"checkpoint": next(iter(ledger["checkpoints"]))}
             )
     ours = Slice("ours", (np.arange(900, dtype=np.int32) ** 2 % 89).reshape(-1, 30)[:5])
-    with patch("cl33.bundle.text.wikitext_slice", return_value=ours):
+    with patch("cl33.text.windows.wikitext_slice", return_value=ours):
         rows = audit(foreign, "--trust-code", "-k", "wiki-").rows
     assert rows["wiki-near"]["measured"] == pytest.approx(native, rel=1e-5)
     assert [rows[key]["verdict"] for key in ("wiki-near", "wiki-far")] == [

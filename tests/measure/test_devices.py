@@ -12,8 +12,8 @@ from cl33.api import open_bundle
 from cl33.bundle.slices import Slice
 from cl33.errors import AuditError
 from cl33.measure import devices
+from cl33.models import weights
 from cl33.models.designs import OperatorLM
-from cl33.runtime import weights
 from tests.elsewhere import second_device
 from tests.support import audit
 

@@ -12,9 +12,9 @@ from transformers import (
     pipeline,
 )
 
-from cl33.bundle.chat import Chat
-from cl33.bundle.tokenizer import read_tokenizer
 from cl33.models.designs import OperatorLM
+from cl33.text.chat import Chat
+from cl33.text.tokenizer import read_tokenizer
 from tests.support import ROOT, TINY, markov_rows
 
 IDS = torch.from_numpy(markov_rows(2, 9, 0))

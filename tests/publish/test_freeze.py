@@ -138,7 +138,7 @@ def test_restating_rewrites_missed_figures_as_the_authors_and_no_threshold(mine)
 def test_a_revision_of_the_release_is_restated_from_the_published_ledger(release, tmp_path):
     folder = shutil.copytree(release("research"), tmp_path / "revision")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cl33.bundle.text.wikitext_slice", Mock(side_effect=AuditError("offline")))
+        patch.setattr("cl33.text.windows.wikitext_slice", Mock(side_effect=AuditError("offline")))
         result = cl33("freeze", folder, "--restate", "--trust-code")
     assert "chat-frozen-ratio: 270× → " in result.out, result.err
     assert "chat-wikitext-ratio: left as it is" in result.out

@@ -6,7 +6,8 @@ import torch
 from cl33 import paths
 from cl33.bundle.files import read_toml
 from cl33.bundle.manifest import sha256
-from cl33.models import designs, lm
+from cl33.models import designs
+from cl33.oplm import readout
 from cl33.report.render.controls import for_scale, table
 from cl33.report.schema import BundleFacts, Report
 from cl33.report.training_results import TrainingControls, recorded_controls
@@ -38,10 +39,10 @@ def test_with_an_identity_scan_an_operator_reaches_only_its_own_position():
 
 
 def test_with_no_tower_operators_act_through_the_scan_alone(monkeypatch):
-    def still(rotors, start):
+    def still(rotors, start, restarts):
         return start.expand(*rotors.shape[:2], -1, -1)
 
-    monkeypatch.setattr(lm, "scan", still)
+    monkeypatch.setattr(readout, "scan", still)
     assert moved(built("no_tower"), "Bs", 4) == moved(built("no_tower", "record"), "Bs", 4) == []
 
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 from cl33 import paths
 from cl33.api import open_bundle
-from cl33.bundle.tokenizer import END_OF_TEXT, encode
+from cl33.bundle.release import END_OF_TEXT
 from cl33.models.designs import OperatorLM
+from cl33.text.tokenizer import encode
 from tests.support import audit, checkpoint_of, rehash, rewrite, through_its_parts
 
 ONLY = ("--trust-code", "--device=cpu", "--studies", "-k", "test_inversion or test_tape")

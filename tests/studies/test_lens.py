@@ -3,6 +3,7 @@ import torch
 
 from cl33 import paths
 from cl33.api import Unsupported, experiments, open_bundle
+from cl33.oplm import readout
 from cl33.oplm.readout import Readout
 from cl33.oplm.record import Record
 from cl33.studies.lens import DISTANCES, Lens
@@ -43,9 +44,9 @@ def test_it_shows_long_reach_on_the_navigation_model_and_none_without_scan_and_a
 
     own, *earlier = bands()
     assert own + sum(earlier) == pytest.approx(1) and own < 0.3 and earlier[1] + earlier[2] > 0.6
-    states, attend = Readout.states, Readout.attend
-    monkeypatch.setattr(Readout, "states", lambda self, Bs, start: states(self, 0 * Bs, start))
-    monkeypatch.setattr(Readout, "attend", lambda *given: 0 * attend(*given))
+    states, attend = Readout.states, readout._attention
+    monkeypatch.setattr(Readout, "states", lambda self, Bs, *rest: states(self, 0 * Bs, *rest))
+    monkeypatch.setattr(readout, "_attention", lambda *given: 0 * attend(*given))
     assert bands() == [1, 0, 0, 0]
 
 

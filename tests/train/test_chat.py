@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from cl33.api import Subject, Unsupported, persona
-from cl33.bundle.chat import CHAT_TOKENS, Chat, Conversation
-from cl33.bundle.slice_making import document_ids
-from cl33.bundle.tokenizer import encode
 from cl33.bundle.tree import File
 from cl33.measure.pinning import read_pinned
 from cl33.oplm.record import Record
 from cl33.runtime.vocabulary import tokenizer_for
+from cl33.text.chat import CHAT_TOKENS, Chat, Conversation
+from cl33.text.slice_making import document_ids
+from cl33.text.tokenizer import encode
 from cl33.train.conversations import NAME_OCCURRENCES, UNSEEN_NAMES, made_conversations
 from cl33.train.lm import on_answers
 from tests import families

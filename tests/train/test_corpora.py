@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from cl33.api import AuditError, open_bundle
-from cl33.bundle.documents import read_documents
+from cl33.text.documents import read_documents
 from cl33.train.recipe import read_recipe
 from cl33.train.sources import documents
 from tests import families

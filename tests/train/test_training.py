@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from cl33.api import AuditError
 from cl33.bundle.files import copy_file
-from cl33.bundle.slice_making import cut_slices
-from cl33.bundle.tokenizer import encode, separator
 from cl33.bundle.tree import File
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import own_tokenizer
+from cl33.text.slice_making import cut_slices
+from cl33.text.tokenizer import encode, separator
 from cl33.train import loop, pipeline, staging
 from cl33.train.corpus import Corpus, shuffled_rows, split_documents
 from cl33.train.lm import train_lm

@@ -3,8 +3,8 @@
 from cl33.errors import AuditError
 
 
-class Refuted(AuditError):
-    """The record is found, and the script does not use it as the paper says, by `gap` nats."""
+class Mismatch(AuditError):
+    """The record is found, and the script's probe does not read it as the paper says, by `gap` nats."""
 
     def __init__(self, cause: str, gap: float) -> None:
         super().__init__(cause)

@@ -3,8 +3,7 @@
 import ast
 import re
 
-from cl33.bundle.checkpoints import Checkpoint
-from cl33.bundle.probe_scores import leaves
+from cl33.bundle.checkpoints import Checkpoint, leaves
 from cl33.foreign.witness.code import Code
 from cl33.oplm.probe import ACTIVATIONS
 

@@ -1,7 +1,7 @@
 """Locates the record in an author's model code, so that it can be read and edited by hooks.
 
 The model is taken from the author's script, and one small forward pass is traced. The tensors found
-in the trace are accepted only if our native and ops-off losses then equal the script's on a sample.
+in the trace are accepted only if our losses then equal the script's on a sample.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ import torch
 from cl33.bundle.checkpoints import Checkpoint
 from cl33.cuts import OPS_OFF
 from cl33.errors import AuditError
-from cl33.foreign.search import Ambiguous, Refuted
+from cl33.foreign.search import Ambiguous
 from cl33.foreign.search.construct import construct
 from cl33.foreign.search.model import ForeignModel, zeroed_logits
 from cl33.foreign.search.probe import probe_from_file, probe_from_script
@@ -27,7 +27,8 @@ from cl33.foreign.search.switch import Switch, find_switch
 from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, Code
 from cl33.foreign.witness.run import AGREEMENT, Run
 from cl33.foreign.witness.script import Script
-from cl33.measure.protocol import BoundProbe, OperatorModel
+from cl33.measure.protocol import BoundProbe
+from cl33.models.binding import Binding
 
 # The (rows, positions) of the traced pass. They are primes, so that these two axes can be found by
 # size. The second pair is for a model that has one of the first among its own dimensions.
@@ -35,11 +36,12 @@ TRACE_SIZES = ((7, 13), (11, 17))
 LONGEST_TRIED = 1024
 
 
-class FoundBinding:
+class FoundBinding(Binding):
     """A foreign model bound by the search. `findings` gets partial results, for `cl33 doctor`."""
 
     context_is_a_guess = True
     switch: Switch | None = None
+    other_cut = ""  # What the script's ops-off does, if we can tell and it is not zeroing Bs.
 
     def __init__(self, context: int, findings: dict[str, Any]) -> None:
         self.context, self.findings = context, findings
@@ -51,7 +53,10 @@ class FoundBinding:
         return probe_from_file(self.bound, self.stages, checkpoint)
 
     def bind_as_the_script_does(self, script: Script, run: Run) -> Self:
-        """Binds the first candidate record whose zeroed Bs gives the script's ops-off losses."""
+        """Binds the first candidate record whose zeroed Bs gives the script's ops-off losses.
+
+        If there is none, the script's ops-off is another cut, and the record is bound without it.
+        """
         runner, self.length = imitate(script, run, self.findings), script.stored.ids.shape[1] - 1
 
         def gap(*streams: Any) -> float:
@@ -67,13 +72,14 @@ class FoundBinding:
         for search, roles, stages in self._choices(runner, unchecked=False):
             for stage in stages.in_order():
                 if gap(stage.Bs) <= AGREEMENT:
-                    return self._adopt(search, roles, stages, stage)
+                    return self._use(search, roles, stages, stage)
         # The script is contradicted only by a record that could be found without its help.
-        stage = next(self._choices(runner, unchecked=True))[2].default
+        search, roles, stages = next(self._choices(runner, unchecked=True))
+        stage = stages.default
         others = {"Bq": stage[1:2], "Bk": stage[2:], "all three streams": stage, "nothing": ()}
         hint = next((name for name, some in others.items() if gap(*some) <= AGREEMENT), "")
-        cause = f"the ops-off of {script.name} is not what zeroing Bs ({stage.Bs}) gives"
-        raise Refuted(cause + f": it zeroes {hint}" * bool(hint), gap(stage.Bs))
+        self.other_cut = f": it zeroes {hint}" * bool(hint)
+        return self._use(search, roles, stages, stage)
 
     def bind_without_a_script(self, code: Code, checkpoint: Checkpoint) -> None:
         runner, built = construct(code, checkpoint, code.device)
@@ -94,7 +100,7 @@ class FoundBinding:
             agreement = f"its own {switch.name} {verb} the same logits as zeroing this Bs"
         unproved = f"there is no {BOTTLENECK_SCRIPT}, so no script confirms this binding"
         self.evidence = [built, unproved, agreement]
-        self._adopt(search, roles, stages, stage)
+        self._use(search, roles, stages, stage)
 
     def _choices(self, runner: Runner, unchecked: bool) -> Iterator[tuple[Search, Roles, Stages]]:
         """Yields candidates for (Bs, Bq, Bk), or raises if there are none.
@@ -125,12 +131,12 @@ class FoundBinding:
         if None not in problems:
             raise next(filter(None, problems))
 
-    def _adopt(self, search: Search, roles: Roles, stages: Stages, stage: Stage) -> Self:
+    def _use(self, search: Search, roles: Roles, stages: Stages, stage: Stage) -> Self:
         """Builds the model on the chosen tensors, and adds them to the evidence."""
         readout, at_once = find_readout(search, roles), is_made_before_use(search.trace, stage)
         self.stages = stages
         self.bound = ForeignModel(search.runner, stage, at_once, readout, self.context)
-        self.model: OperatorModel = self.bound
+        self.model = self.bound
         self.module = search.runner.module
         self.findings |= {"record": _describe(stages, stage), "candidates": [*search.considered]}
         self.evidence.append(self.findings["record"])

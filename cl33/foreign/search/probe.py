@@ -5,10 +5,9 @@ from itertools import permutations, product
 import torch
 from torch import Tensor
 
-from cl33.bundle.checkpoints import Checkpoint
-from cl33.bundle.probe_scores import leaves
+from cl33.bundle.checkpoints import Checkpoint, leaves
 from cl33.errors import AuditError, IntegrityError
-from cl33.foreign.search import Ambiguous, Refuted, activation
+from cl33.foreign.search import Ambiguous, Mismatch, activation
 from cl33.foreign.search.model import ForeignModel, capture
 from cl33.foreign.search.runner import sample_ids
 from cl33.foreign.search.stage import Stage, Stages
@@ -19,6 +18,7 @@ from cl33.foreign.witness.probe_calls import ProbeRecorder, Value
 from cl33.foreign.witness.replayed_probe import ReplayedProbe
 from cl33.foreign.witness.run import PROBE_AGREEMENT
 from cl33.foreign.witness.script import Script
+from cl33.measure.assumptions import REPEATABLE
 from cl33.measure.protocol import BoundProbe
 from cl33.models.config import ProbeConfig
 from cl33.oplm.algebra import COEFFICIENTS
@@ -129,12 +129,26 @@ def _replayed(
         change = (replayed - original[order]).abs().where(original[order].isfinite(), 0)
         return float((original[order].exp() * change).sum(-1).mean())
 
-    # Positions are moved and left out, so that any input but one position's record causes a gap.
     order = torch.arange(len(record))
+    if not gap(order) <= PROBE_AGREEMENT:
+        raise AuditError(NOT_THE_RECORD)
+    if not (reach := _reach(probe, record.float().to(device))) <= REPEATABLE:
+        raise Mismatch(f"{NOT_THE_RECORD}: one position's record moves the logits of others", reach)
+    # Positions are moved and left out, which shows an input that is no record, such as the token.
     if not (moved := gap(order.flip(0) // 2)) <= PROBE_AGREEMENT:
-        cause = f"{NOT_THE_RECORD}: its logits depend on other positions, or on the position"
-        raise Refuted(cause, moved) if gap(order) <= PROBE_AGREEMENT else AuditError(NOT_THE_RECORD)
+        raise Mismatch(f"{NOT_THE_RECORD}: its logits depend on the position", moved)
     return probe, stage
+
+
+def _reach(probe: ReplayedProbe, record: Tensor) -> float:
+    """Changes one position of (positions, width), and returns the largest change at any other."""
+    before, gaps = probe(record), []
+    for place in {0, len(record) // 2, len(record) - 1}:
+        changed = record.clone()
+        changed[place] = record[place].roll(1) - record[place]
+        moved = (probe(changed) - before).where(before.isfinite(), 0).abs().amax(1)
+        gaps.append(moved.index_fill(0, torch.tensor(place, device=moved.device), 0))
+    return float(torch.stack(gaps).max())
 
 
 def _columns_in(fed: Tensor, record: Tensor) -> Tensor | None:

@@ -23,7 +23,10 @@ from cl33.measure.logits import Logits
 
 
 def gap_to(run: Run, cut: str, logits: Callable[[Tensor], Tensor], device: torch.device) -> float:
-    return run.gap(lambda ids: Logits(logits(ids).flatten(0, 1)), cut, device, len(run.ids))
+    def losses(ids: Tensor) -> Tensor:
+        return Logits(logits(ids[:, :-1]).flatten(0, 1)).losses(ids[:, 1:])
+
+    return run.gap(losses, cut, device, len(run.ids))
 
 
 def imitate(script: Script, run: Run, findings: dict[str, Any]) -> Runner:

@@ -12,7 +12,6 @@ from cl33.foreign.witness.following import Ending
 from cl33.foreign.witness.observer import Observer
 from cl33.foreign.witness.printout import labelled, shows_loss
 from cl33.measure.decoding import Decoding, row_sums
-from cl33.measure.logits import Logits
 from cl33.measure.scoring import Score
 
 # Our path is accepted if each row's losses are this close to the script's, in mean nats a token.
@@ -74,12 +73,11 @@ class Run:
         return self.whole_rows[torch.linspace(0, len(self.whole_rows) - 1, count).long()]
 
     def gap(
-        self, run: Callable[[Tensor], Logits], cut: str, device: torch.device, size: int
+        self, losses: Callable[[Tensor], Tensor], cut: str, device: torch.device, size: int
     ) -> float:
-        """Runs some rows our way, `size` at a time. Returns the worst row's gap in nats a token."""
+        """Gets our `losses` of some rows, `size` at a time. Returns the worst row's mean gap."""
         theirs, gaps = self.conditions[self.condition(cut)], []
         for some in self.compared_rows.split(size):
-            ids = self.ids[some].to(device)
-            text, targets = (ids, ids) if self.decodes else (ids[:, :-1].contiguous(), ids[:, 1:])
-            gaps.append((run(text).losses(targets).cpu() - theirs[some, :, 0]).abs().mean(1))
+            ours = losses(self.ids[some].to(device)).cpu()
+            gaps.append((ours - theirs[some, :, 0]).abs().mean(1))
         return float(torch.cat(gaps).nan_to_num(math.inf).max())

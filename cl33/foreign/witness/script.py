@@ -9,10 +9,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from cl33.bundle.privacy import without_folders
 from cl33.bundle.slices import Slice, read_slice
 from cl33.bundle.tree import File
 from cl33.errors import AuditError
 from cl33.foreign.witness.code import READOUT_SCRIPT, Code
+from cl33.foreign.witness.faults import problem_of
 from cl33.foreign.witness.following import Ending, follow
 from cl33.foreign.witness.observer import Observer
 from cl33.foreign.witness.run import Run
@@ -24,13 +26,17 @@ SAMPLE_ROWS = 4
 MADE_UP_IDS = 32
 # A run on more tokens than this is announced.
 LONG_RUN = 16_384
+# A script is simply run on the whole of a slice that has at most this many tokens.
+SMALL_SLICE = 4096
+MAX_KEPT_CHARACTERS = 20_000
 
 
 class Script:
     """`files` are the checkpoint and, for the readout script, the probe."""
 
-    def __init__(self, code: Code, name: str, files: list[File]) -> None:
+    def __init__(self, code: Code, name: str, files: list[File], printed: dict[str, str]) -> None:
         self.code, self.name, self.files, self.decodes = code, name, files, name == READOUT_SCRIPT
+        self.printed = printed  # It gets what the script prints on whole slices, for the report.
         self.runs: dict[tuple[object, ...], Run] = {}
 
     def _made_up(self, seed: int) -> Slice:
@@ -86,6 +92,45 @@ class Script:
             seen.groups = tuple(map(torch.from_numpy, sources))
             self.runs[key_of(rows)] = Run(self.name, rows, seen, self.follow(rows, seen))
         return self.runs[key_of(rows)]
+
+    def checked_run(self, rows: Slice) -> Run:
+        """Returns a run whose figures are to be judged. It raises if the run has a problem."""
+        run = self.run(rows)
+        output = without_folders(run.output + run.ending.cause, {self.code.folder: "."})
+        title = f"{self.name} on {self.files[0].name} and {rows.name}"
+        self.printed[title] = output[-MAX_KEPT_CHARACTERS:]
+        if problem := problem_of(run):
+            raise problem
+        return run
+
+    def known_problem(self, rows: Slice) -> AuditError | None:
+        """Returns the problem of its run on these rows, if there has been one."""
+        return problem_of(run) if (run := self.finished(rows)) else None
+
+    def truth(self, rows: Slice) -> Run:
+        """Returns a run to prove our path against: on one of the script's batches, at full length.
+
+        A run on the first few ids of every row shows that batch, and that the script scores every
+        row and prints what it computes. At any doubt, it is run on the whole slice.
+        """
+        if rows.ids.size > SMALL_SLICE and not self.finished(rows):
+            starts = rows.ids[:, : SAMPLE_LENGTHS[-1] + 1 - self.decodes]
+            survey = self.run(Slice(f"the starts of {rows.name}", starts, rows.sources))
+            if not problem_of(survey):
+                largest = max(survey.batches, key=lambda one: len(one.rows))
+                batch = part_of(rows, list(largest.rows))
+                if len((run := self.run(batch)).whole_rows) == len(batch.ids):
+                    return run
+        return self.run(rows)
+
+    @property
+    def why_unusable(self) -> AuditError:
+        """For a script that scores no row of any sample."""
+        return AuditError(str(problem_of(self.run(self.samples[0]))))
+
+    def chose(self, rows: Slice) -> bool:
+        """Whether the script cut these rows itself, as in its WikiText mode."""
+        return bool((run := self.finished(rows)) and run.chose_its_text)
 
     def follow(self, rows: Slice | None, observer: Observer) -> Ending:
         ending = follow(self.code.reimported(), self.name, self.files, rows, observer)

@@ -29,7 +29,7 @@ def write_outputs(
 
 def _spell(passage: Passage) -> None:
     """Looks up each token's text. Without the tokenizer the page shows ids, and says so."""
-    from cl33.bundle.tokenizer import spell
+    from cl33.text.tokenizer import spell
 
     with suppress(AuditError):
         tokens = sorted({*passage.ids, *passage.predictions})

@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from cl33.bundle.byte_counts import bytes_between
-from cl33.bundle.documents import MAX_TEXT_BYTES, read_column, read_documents
 from cl33.bundle.download import hub_file
 from cl33.bundle.files import read_text
 from cl33.bundle.ledger import Dataset
 from cl33.bundle.slices import Slice
-from cl33.bundle.tokenising import Tokens, tokenise
-from cl33.bundle.tokenizer import encode, load_tokenizer, separator, start_token
 from cl33.errors import AuditError
+from cl33.text.byte_counts import bytes_between
+from cl33.text.documents import MAX_TEXT_BYTES, read_column, read_documents
+from cl33.text.tokenising import Tokens, tokenise
+from cl33.text.tokenizer import encode, load_tokenizer, separator, start_token
 
 
 def windows(name: str, ids: Sequence[int] | NDArray[np.int32], window: int) -> Slice:

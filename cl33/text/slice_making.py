@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from cl33.bundle.documents import MAX_TEXT_BYTES, read_documents
 from cl33.bundle.files import replacing
-from cl33.bundle.folders import find_documents
 from cl33.bundle.slices import Ids
-from cl33.bundle.tokenizer import encode, id_count, load_tokenizer, separator
 from cl33.errors import AuditError
+from cl33.text.documents import MAX_TEXT_BYTES, read_documents
+from cl33.text.finding import find_documents
+from cl33.text.tokenizer import encode, id_count, load_tokenizer, separator
 
 FROZEN, HELDOUT = "frozen.npy", "heldout.npz"
 # By default the sources share this many rows between them.

@@ -1,9 +1,11 @@
 """Where our path is not proved, the release's script stands in for its model."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cl33.bundle.slices import Slice
@@ -11,18 +13,19 @@ from cl33.cuts import NATIVE
 from cl33.errors import AuditError
 from cl33.foreign.witness.observer import Observer
 from cl33.foreign.witness.run import Run
-from cl33.foreign.witness.script import SAMPLE_LENGTHS
+from cl33.foreign.witness.script import SAMPLE_LENGTHS, Script
 from cl33.foreign.witness.tensors import Stop
+from cl33.models.binding import Binding
 from cl33.oplm.record import Edit
-from cl33.runtime.testimony import JudgedScript
+
+# One run of the script returns at most this many logits, which take 0.5 GB.
+MAX_LOGITS = 1 << 27
 
 
 class ScriptModel:
     """Each pass is a run of the script. Whatever needs the record raises `problem`."""
 
-    has_record = False
-
-    def __init__(self, script: JudgedScript, context: int, problem: AuditError) -> None:
+    def __init__(self, script: Script, context: int, problem: AuditError) -> None:
         self.script, self.context, self.problem = script, context, problem
         # This is the smallest shape of slice that the script is known to take.
         self._smallest: tuple[int, ...] = (1, SAMPLE_LENGTHS[-1] + 1)
@@ -54,6 +57,23 @@ class ScriptModel:
                 return keeper.logits[keeper.copies].to(ids.device)
         cause = ending.cause or "it does not score them all"
         raise AuditError(f"{self.script.name} cannot be run on altered rows: {cause}")
+
+    def forward_many(self, texts: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yields each text's logits, from as few runs of the script as memory allows."""
+        group: list[Tensor] = []
+        for text in texts:
+            rows, length = sum(map(len, [*group, text])), max(x.shape[1] for x in [*group, text])
+            if group and rows * length * self.vocab_size > MAX_LOGITS:
+                yield from self._together(group)
+                group = []
+            group.append(text)
+        yield from self._together(group) if group else ()
+
+    def _together(self, texts: list[Tensor]) -> Iterator[Tensor]:
+        length = max(text.shape[1] for text in texts)
+        padded = torch.cat([F.pad(text, (0, length - text.shape[1])) for text in texts])
+        parts = self.forward(padded).split(list(map(len, texts)))
+        return (part[:, : text.shape[1]] for part, text in zip(parts, texts, strict=True))
 
     def refuse(self, *_: object) -> NoReturn:
         raise self.problem
@@ -88,14 +108,14 @@ class _Keeper(Observer):
             raise Stop
 
 
-class ScriptBinding:
+class ScriptBinding(Binding):
     context_is_a_guess = True
 
-    def __init__(self, script: JudgedScript, context: int, problem: AuditError) -> None:
+    def __init__(self, script: Script, context: int, problem: AuditError) -> None:
         self.model: Any = ScriptModel(script, context, problem)
         self.problem, self.evidence = problem, [f"run only by {script.name}", str(problem)]
 
     def probe(self, *_: object) -> NoReturn:
         raise self.problem
 
-    module = switch = property(probe)
+    module = property(probe)  # type: ignore[assignment]

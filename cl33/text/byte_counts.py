@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from cl33.bundle.tokenising import Tokens
+from cl33.text.tokenising import Tokens
 
 # SentencePiece's byte fallback writes an unknown character as one such token for each byte.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")

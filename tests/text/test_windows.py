@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cl33.bundle import tokenising
-from cl33.bundle.byte_counts import bytes_between, bytes_spelt, whole_characters
-from cl33.bundle.text import text_slice
-from cl33.bundle.tokenising import tokenise
-from cl33.bundle.tokenizer import END_OF_TEXT, encode, is_gpt2
+from cl33.bundle.release import END_OF_TEXT
+from cl33.text import tokenising
+from cl33.text.byte_counts import bytes_between, bytes_spelt, whole_characters
+from cl33.text.tokenising import tokenise
+from cl33.text.tokenizer import encode, is_gpt2
+from cl33.text.windows import text_slice
 from tests.families import FAMILIES, PROSE, tokenizer_of
 
 PARTS = [

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from cl33.bundle.privacy import without_folders
 from cl33.bundle.slices import Slice
+from cl33.foreign.witness.faults import problem_of
 from cl33.foreign.witness.observer import NO_TOKEN, SHORTEST_ROW, WITH_TARGETS, Batch, Observer
 from cl33.foreign.witness.run import Run
 from cl33.foreign.witness.script import Script, key_of
-from cl33.runtime.script_faults import problem_of
 
 
 def run_on_wikitext(script: Script) -> Slice | str:

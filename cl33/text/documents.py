@@ -9,22 +9,28 @@ import json
 import re
 import sys
 from collections.abc import Generator, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from cl33.bundle.chat import Conversation
 from cl33.bundle.damage import incompleteness
 from cl33.bundle.download import explain
 from cl33.bundle.files import read_lines, read_text, too_large, uncompressed, validate
-from cl33.bundle.folders import TABLE_SUFFIXES
-from cl33.bundle.peer import split_revision
+from cl33.bundle.hub_model import split_revision
+from cl33.bundle.inputs import reading
 from cl33.errors import AuditError, first_line
+from cl33.text.chat import Conversation
+from cl33.text.finding import TABLE_SUFFIXES
 
 DEFAULT_COLUMN = "text"
 MAX_TEXT_BYTES = 32 << 20
 # Escapes and other columns make a row longer than its text. A JSON array counts as one row.
 MAX_ROW_BYTES = 256 << 20
+
+# A table's header is looked for in so many lines, and a TSV file's quoting in so many characters.
+HEADER_WITHIN, QUOTING_WITHIN = 20, 64 << 20
+# A quoted cell that holds a quotation mark, which is then doubled.
+_ESCAPING = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 # A cell's place in its file, such as "line 3", and its value.
 Cell = tuple[str, object]
@@ -114,14 +120,27 @@ def _column_among(names: list[str], column: str, origin: object) -> str:
 
 def _csv_cells(path: Path, column: str) -> Iterator[Cell]:
     lines = read_lines(path, MAX_ROW_BYTES)
-    start, header = next((one for one in enumerate(lines, 1) if one[1].strip()), (0, ""))
-    if not header:
+    opening = list(islice((one for one in enumerate(lines, 1) if one[1].strip()), HEADER_WITHIN))
+    if not opening:
         return
-    # Spreadsheets separate their cells by whichever of these their locale uses.
-    separator = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=header.count)
-    is_padded = f"{separator} " in header
+    lines.close()
+
+    def separator_of(line: str) -> str:
+        """Spreadsheets separate their cells by whichever of these their locale uses."""
+        return max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=line.count)
+
+    def names_the_column(line: str) -> bool:
+        return bool(_matches((one.strip(' "\n') for one in line.split(separator_of(line))), column))
+
+    start, header = next((one for one in opening if names_the_column(one[1])), opening[0])
+    separator = separator_of(header)
+    is_plain = separator == "\t" and not _has_quoting(path, start)
     rows = csv.reader(
-        chain([header], lines), delimiter=separator, skipinitialspace=is_padded, strict=True
+        islice(read_lines(path, MAX_ROW_BYTES), start - 1, None),
+        delimiter=separator,
+        skipinitialspace=f"{separator} " in header,
+        quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
+        strict=True,
     )
     csv.field_size_limit(MAX_ROW_BYTES)
     place = f"line {start:,}"
@@ -138,6 +157,22 @@ def _csv_cells(path: Path, column: str) -> Iterator[Cell]:
     except csv.Error as error:
         rule = f'quote a cell that holds {separator!r} or a line break, and write " as "", not \\"'
         raise AuditError(f"{path}: {place}: {error}; {rule}") from error
+
+
+def _has_quoting(path: Path, start: int) -> bool:
+    """Plain TSV has none. A spreadsheet quotes a cell with a tab, a line break or a quotation mark."""
+    lines, seen = islice(read_lines(path, MAX_ROW_BYTES), start - 1, None), 0
+    columns = len((header := next(lines)).split("\t"))
+    for number, line in enumerate(lines, start + 1):
+        cells, seen = line.rstrip("\n").split("\t"), seen + len(line)
+        if seen > QUOTING_WITHIN or header.startswith('"'):
+            break
+        if (line.strip() and len(cells) != columns) or any(map(_ESCAPING.fullmatch, cells)):
+            return True
+        if columns == 1 and line.startswith('"') and line.count('"') % 2:
+            cause = "its quotation mark may be text, or may open a cell of several lines"
+            raise AuditError(f"{path}: line {number:,}: {cause}; add a second column, or use CSV")
+    return header.startswith('"')
 
 
 def _json_cells(path: Path, column: str) -> Iterator[Cell]:
@@ -176,7 +211,7 @@ def _parquet_cells(path: Path, column: str) -> Iterator[Cell]:
     from pyarrow import ArrowException, parquet
 
     try:
-        with path.open("rb") as file:
+        with reading(path).open("rb") as file:
             table = parquet.ParquetFile(file)
             name = _column_among(table.schema_arrow.names, column, path)
             # Batches are small, because a few bytes on disk can expand to many long documents.

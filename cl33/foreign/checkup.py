@@ -8,7 +8,9 @@ import torch
 
 from cl33.cuts import INNER_CUTS
 from cl33.errors import AuditError, ScriptFault
-from cl33.runtime.subject import Subject
+from cl33.foreign.routes import StandIn
+from cl33.foreign.weights import ForeignWeights
+from cl33.models.weights import Weights
 
 MODEL, PROBE = "Claim 1", "Claim 2"
 # What a claim splits into, where only the script can run it.
@@ -24,31 +26,32 @@ class Check(NamedTuple):
     problem: AuditError | None
 
 
-def check_up(subject: Subject, probe: bool, cuts: Iterable[str] = INNER_CUTS) -> list[Check]:
+def check_up(weights: Weights, probe: bool, cuts: Iterable[str] = INNER_CUTS) -> list[Check]:
     """Returns one check for the model, one for each inner cut, and one for the probe if wanted."""
 
     def cut_short_row(cut: str) -> None:
-        model = subject.model
-        ids = torch.arange(min(SAMPLE_POSITIONS, model.context), device=subject.device)
+        model = weights.binding.model
+        ids = torch.arange(min(SAMPLE_POSITIONS, model.context), device=weights.device)
         with torch.no_grad():
             model.read(model.emit(ids[None] % model.vocab_size), cut)
 
-    checks = _claim(subject, MODEL) + (_claim(subject, PROBE) if probe else [])
+    checks = _claim(weights, MODEL) + (_claim(weights, PROBE) if probe else [])
     return checks + [attempted(cut, partial(cut_short_row, cut)) for cut in cuts]
 
 
-def _claim(subject: Subject, claim: str) -> list[Check]:
-    weights, decodes = subject.weights, claim == PROBE
+def _claim(weights: Weights, claim: str) -> list[Check]:
+    decodes = claim == PROBE
     try:
-        if not (script := weights.judge(decodes)):
-            return [attempted(claim, lambda: subject.probe if decodes else subject.model)]
-        objection = weights.objection(script.stored, decodes)
+        script = weights.ground_truth(decodes) if isinstance(weights, ForeignWeights) else None
+        if not script:
+            return [attempted(claim, lambda: weights.probe if decodes else weights.binding)]
+        route = weights.route(script.stored, decodes)
         fault = script.known_problem(script.stored)
     except AuditError as error:
         return [Check(claim, error)]
-    if not objection:
+    if not isinstance(route, StandIn):
         return [Check(claim, fault if isinstance(fault, ScriptFault) else None)]
-    return [Check(PARTS[claim][0], fault), Check(PARTS[claim][1], objection)]
+    return [Check(PARTS[claim][0], fault), Check(PARTS[claim][1], route.problem)]
 
 
 def attempted(what: str, attempt: Callable[[], object]) -> Check:

@@ -1,7 +1,8 @@
-"""A cache of results and of errors, so that fifty claims do not each repeat a failing load."""
+"""Doing a thing at most once, and only when it is needed: a result, a failure or an import."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 from cl33.errors import AuditError
@@ -25,7 +26,7 @@ def is_caching() -> bool:
 
 
 class Memo(dict[Hashable, Any]):
-    """Reading a cached exception with `once` raises it."""
+    """It keeps errors too, so that fifty claims do not each repeat a failing load."""
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self:
@@ -40,3 +41,15 @@ class Memo(dict[Hashable, Any]):
 
     def failed(self, key: Hashable) -> bool:
         return isinstance(self.get(key), Exception)
+
+
+class LazyModule:
+    """Imports its module when a public name is read. pytest's search for fixtures does not."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(import_module(self._path), name)

@@ -1,13 +1,14 @@
 """Gets figures from the release's own scripts on a whole slice, and compares ours with them."""
 
 from collections.abc import Callable
+from typing import Any
 
 from cl33.cuts import NATIVE, OPS_OFF
 from cl33.errors import Unsupported
+from cl33.foreign.routes import StandIn
 from cl33.measure.decoding import Decoding
 from cl33.measure.figure import Figure
 from cl33.measure.scoring import Score
-from cl33.runtime.subject import Subject
 
 PERPLEXITIES = ("native_ppl", "ops_off_ppl", "ratio")
 
@@ -15,25 +16,28 @@ PERPLEXITIES = ("native_ppl", "ops_off_ppl", "ratio")
 class Witness:
     """Runs the author's script for a subject's slice, if that is `wanted` or has been done."""
 
-    def __init__(self, subject: Subject, wanted: bool) -> None:
+    def __init__(self, subject: Any, wanted: bool) -> None:
         self.subject, self.wanted = subject, wanted
         self.decodes = subject.slice.sources is not None
 
     def figure(self, name: str) -> Figure:
         """Returns native_ppl, ops_off_ppl, ratio, top1, top5, ce_bits, or a source's top-1."""
         weights, rows = self.subject.weights, self.subject.slice
-        if not (script := weights.script(self.decodes)):
+        if not (script := hasattr(weights, "script") and weights.script(self.decodes)):
             raise Unsupported("the bundle has no script for this")
-        if not (self.wanted or weights.objection(rows, self.decodes)):
+        if not (self.wanted or self._stands_in()):
             raise Unsupported("the author's scripts double the time; pass --witness to run them")
-        run = script.testimony(rows)
+        run = script.checked_run(rows)
         return _named(name, run.score, run.decoding)
 
     def ours(self, name: str) -> Figure:
         """Returns our own figure of the same name."""
-        if self.subject.weights.objection(self.subject.slice, self.decodes):
+        if self._stands_in():
             raise Unsupported("our path is not proved, so we have no figure of our own to compare")
         return _named(name, self.subject.score, self.subject.decode)
+
+    def _stands_in(self) -> bool:
+        return isinstance(self.subject.weights.route(self.subject.slice, self.decodes), StandIn)
 
     def disagreement(self) -> Figure:
         """Returns the largest relative gap between our figures and the script's, beyond ties."""

@@ -14,24 +14,17 @@ from tokenizers import Tokenizer
 
 from cl33.bundle.download import explain, hub_file
 from cl33.bundle.files import read_json, read_text
-from cl33.bundle.peer import require_complete_files, split_revision
-from cl33.bundle.tokenising import PIECE_CHARACTERS, tokenise
+from cl33.bundle.hub_model import require_complete_files, split_revision
+from cl33.bundle.inputs import reading
+from cl33.bundle.release import TOKENIZER, VOCABULARY
 from cl33.bundle.tree import TOKENIZER_CONFIG, TOKENIZER_FILE, verify_listed
 from cl33.errors import AuditError, first_line
+from cl33.text.tokenising import PIECE_CHARACTERS, tokenise
 
-TOKENIZER = "openai-community/gpt2"
-END_OF_TEXT = 50256
-VOCABULARY = 50257
-MAX_PADDED_VOCABULARY = 50432
 # Where no config names the end token, it is the first of these that is a special token.
 SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # The hash of GPT-2's tokens, in the order of their ids and joined by line feeds.
 GPT2_SHA256 = "e35a33a0b2250c932ffdafc4c3a3552aef0cc7af7a11e9ebfddf1d2a6517371f"
-
-
-def is_gpt2_sized(vocab_size: int) -> bool:
-    """Whether GPT-2's tokens, a few added ones and padding fit. Other vocabularies may fit too."""
-    return VOCABULARY <= vocab_size <= MAX_PADDED_VOCABULARY
 
 
 def is_gpt2(tokenizer: Tokenizer) -> bool:
@@ -129,6 +122,7 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def _verify(folder: Path) -> None:
+    reading(*folder.glob("*.json"), *folder.glob("*.txt"), *folder.glob("*.model"), folder)
     verify_listed(
         folder, lambda name: "/" not in name and name.endswith((".json", ".txt", ".model"))
     )

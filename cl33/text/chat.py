@@ -7,12 +7,10 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, Field, model_validator
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from cl33.bundle.tokenizer import as_pretrained, load_tokenizer, with_tokens
+from cl33.text.tokenizer import as_pretrained, load_tokenizer, with_tokens
 
 END_OF_TURN, PERSONA = "<|end|>", "<|persona|>"
 CHAT_TOKENS = ("<|system|>", "<|user|>", "<|assistant|>", END_OF_TURN, PERSONA)
-# A checkpoint that was tuned on conversations stores its template under this key.
-TEMPLATE_KEY = "chat_template"
 # No space stands before an answer, because lm-eval adds none to a choice under a chat template.
 TEMPLATE = """\
 {%- for message in messages -%}

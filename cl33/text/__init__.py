@@ -1,0 +1,1 @@
+"""Documents, tokenizers, windows and conversations. Nothing here knows a model."""
