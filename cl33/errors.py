@@ -1,4 +1,4 @@
-"""The exceptions that carry a meaning. Any other exception is a bug of ours."""
+"""The exceptions that carry a meaning, and safe text for messages. Any other is a bug of ours."""
 
 import re
 from typing import Any
@@ -50,6 +50,12 @@ class UnmetAssumption(AuditError):
 def escaped(text: str) -> str:
     """Shows a file name's bytes that are not UTF-8 as escapes, so that the text can be encoded."""
     return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) & 0xFF:x}", text)
+
+
+def visible(text: str) -> str:
+    """Escapes what could drive a terminal or a CI runner: control characters, and a leading ::."""
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return re.sub(r"^( *):(?=:)", r"\1\\x3a", text)
 
 
 def first_line(error: BaseException) -> str:

@@ -8,7 +8,14 @@ means little unless the next two tests hold too.
 from cl33.api import CLAIM_1, claim, measured
 
 
-@claim("bottleneck.floor", CLAIM_1, "zeroing them raises perplexity", essential=True, unit="ratio")
+@claim(
+    "bottleneck.floor",
+    CLAIM_1,
+    "zeroing them raises perplexity",
+    essential=True,
+    unit="ratio",
+    cuts=["native", "ops_off"],
+)
 def test_ops_off_raises_perplexity_at_least_100x(subject):
     """Zeroing the operators multiplies perplexity by 100 or more."""
     assert measured(subject.ratio("ops_off")) >= 100
@@ -39,21 +46,40 @@ def test_its_own_switch_differs_from_zeroing_bs_at_most_1e_4(subject):
     assert measured(subject.switch_gap()) <= 1e-4
 
 
-@claim("bottleneck.native_ppl", CLAIM_1, "perplexity, intact", core=True, unit="perplexity")
+@claim(
+    "bottleneck.native_ppl",
+    CLAIM_1,
+    "perplexity, intact",
+    core=True,
+    unit="perplexity",
+    cuts=["native"],
+)
 def test_native_perplexity_is_as_stated(subject, expected):
     """The intact model has the stated perplexity."""
     assert subject.score().perplexity == expected
 
 
 @claim(
-    "bottleneck.ops_off_ppl", CLAIM_1, "perplexity, operators zeroed", core=True, unit="perplexity"
+    "bottleneck.ops_off_ppl",
+    CLAIM_1,
+    "perplexity, operators zeroed",
+    core=True,
+    unit="perplexity",
+    cuts=["ops_off"],
 )
 def test_ops_off_perplexity_is_as_stated(subject, expected):
     """With its operators zeroed, the model has the stated perplexity."""
     assert subject.score("ops_off").perplexity == expected
 
 
-@claim("bottleneck.ratio", CLAIM_1, "perplexity, zeroed over intact", core=True, unit="ratio")
+@claim(
+    "bottleneck.ratio",
+    CLAIM_1,
+    "perplexity, zeroed over intact",
+    core=True,
+    unit="ratio",
+    cuts=["native", "ops_off"],
+)
 def test_ratio_of_the_two_is_as_stated(subject, expected):
     """Zeroing the operators multiplies perplexity by the stated factor."""
     assert subject.ratio("ops_off") == expected

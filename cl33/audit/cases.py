@@ -7,8 +7,8 @@ from cl33.bundle.ledger import Entry
 from cl33.bundle.manifest import MANIFEST
 from cl33.catalogue import MANIFEST_CLAIM, MEASURING, STUDIES, Claim, claim_or_default
 from cl33.errors import AuditError
+from cl33.measure.figure import drift_tolerance
 from cl33.ranges import Range
-from cl33.report.drift import drift_tolerance
 from cl33.report.schema import Row, Verdict
 from cl33.runtime.bundle import Bundle
 
@@ -79,11 +79,8 @@ class Case:
         self, verdict: Verdict, unit: str = "", claimed: Range | None = None, **fields: object
     ) -> Row:
         """Returns this case's result. Without a figure's `unit`, the declaration stands in."""
-        claim, variant, stated = (
-            self.claim,
-            f"[{self.variant}]" * bool(self.variant),
-            self.entry.range,
-        )
+        claim, stated = self.claim, self.entry.range
+        variant = f"[{self.variant}]" if self.variant else ""
         unit, claimed = (unit, claimed) if unit else (claim.unit, claim.threshold)
         held = self.held_to(claimed, unit)
         ends = held[:2] if held else (-math.inf, math.inf)

@@ -25,8 +25,7 @@ from cl33.catalogue import (
     claim_or_default,
     declared_by,
 )
-from cl33.errors import AuditError
-from cl33.report.notation import visible
+from cl33.errors import AuditError, visible
 
 _VISITED = pytest.StashKey[set[Path]]()  # The Python files that pytest has looked at.
 _COLLECTED = pytest.StashKey[dict[str, dict[str, Claim]]]()  # By the claim's name and node id.

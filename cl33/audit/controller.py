@@ -14,12 +14,11 @@ from cl33.audit.receipt import make_report, repeat_command, without_local_paths
 from cl33.audit.state import Facts, Plan, State
 from cl33.audit.verdicts import summarise
 from cl33.catalogue import HEADLINE_PARTS, MEASURING
-from cl33.errors import AuditError
+from cl33.errors import AuditError, visible
 from cl33.report import gate
-from cl33.report.notation import visible
-from cl33.report.render import words, write_outputs
-from cl33.report.render.terminal import report_lines
+from cl33.report.contents import terminal_lines, write_outputs
 from cl33.report.schema import Report, Row
+from cl33.report.wording import VERDICTS
 
 
 class Controller:
@@ -77,8 +76,8 @@ class Controller:
             report = self._report()
             report.rows = list(filter(None, self.rows.values()))
             for one in summarise(report):
-                if one.claim == part and one.rows and one.verdict in words.VERDICTS:
-                    reporter.write(f" {part} so far: {words.VERDICTS[one.verdict]}\n", flush=True)
+                if one.claim == part and one.rows and one.verdict in VERDICTS:
+                    reporter.write(f" {part} so far: {VERDICTS[one.verdict]}\n", flush=True)
 
     def _report(self) -> Report:
         rows = [self.rows.get(name, not_run) for name, not_run in self.plan.tests.items()]
@@ -131,7 +130,7 @@ class Controller:
         report.summary = summarise(report)
         for one in report.summary if self.config.option.strict else ():
             if one.verdict in ("does not hold", "not settled"):
-                problems[one.claim] = f"--strict: {one.claim} is {words.VERDICTS[one.verdict]}"
+                problems[one.claim] = f"--strict: {one.claim} is {VERDICTS[one.verdict]}"
         return problems
 
     def _add_problem(self, session: pytest.Session, report: Report, name: str, text: str) -> None:
@@ -163,5 +162,5 @@ class Controller:
         yield  # pytest lists its failed tests first, so that the claims end the run.
         errors[:] = counted
         terminalreporter.section("claims")
-        for line in report_lines(report, self.config.get_verbosity() > 0):
+        for line in terminal_lines(report, self.config.get_verbosity() > 0):
             terminalreporter.write_line(line)

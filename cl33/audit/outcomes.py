@@ -16,10 +16,9 @@ from cl33.audit.preflight import announce_what_binds
 from cl33.audit.results import result_of
 from cl33.audit.state import STATE
 from cl33.audit.workers import missing_gpu
-from cl33.errors import AuditError
+from cl33.errors import AuditError, visible
+from cl33.report import wording
 from cl33.report.gate import with_regression
-from cl33.report.notation import visible
-from cl33.report.render import results
 from cl33.report.schema import Row
 
 
@@ -77,7 +76,7 @@ def _conclude(item: pytest.Function, error: BaseException | None) -> None:
     progress = item.stash[_PROGRESS]
     progress.row = row = _result(item, error or next(iter(progress.errors), None))
     if row.verdict in ("reported", "unmeasured"):
-        pytest.skip(row.detail or f"nothing to assert; measured {results.measured(row)}")
+        pytest.skip(row.detail or f"nothing to assert; measured {wording.measured(row)}")
     if row.verdict in ("not-replicated", "inconclusive") and not item.config.option.strict:
         pytest.xfail(row.detail)
     if isinstance(error, AssertionError) and not row.raised:
@@ -97,13 +96,13 @@ def _result(item: pytest.Function, error: BaseException | None) -> Row:
 
 
 def _explanation(row: Row) -> str:
-    interval = f" (95 %: {results.interval(row)})" * bool(row.interval)
+    interval = f" (95 %: {wording.interval(row)})" * bool(row.interval)
     lines = (
         row.detail,
-        f"measured:  {results.measured(row)}{interval}",
+        f"measured:  {wording.measured(row)}{interval}",
         f"expected:  {row.expected}",
-        f"allowance: {results.allowance(row)}",
-        f"from:      {results.origin(row)}",
+        f"allowance: {wording.allowance(row)}",
+        f"from:      {wording.origin(row)}",
     )
     return "\n  ".join(map(visible, lines))
 

@@ -7,13 +7,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from cl33.allocator import tune_memory
 from cl33.audit import collection, fixtures, options, outcomes, workers
 from cl33.audit.controller import Controller
 from cl33.audit.state import STATE, State
 from cl33.bundle.inputs import guarded_run
-from cl33.errors import AuditError
-from cl33.report.notation import visible
+from cl33.errors import AuditError, visible
+from cl33.process import tune_process
 from cl33.report.schema import Report
 
 MARKERS = (
@@ -39,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.option.help:
         return
-    tune_memory()
+    tune_process()
     if config.option.tbstyle == "auto":  # The long style would print a test's model and slice.
         config.option.tbstyle = "short"
     if config.get_verbosity() <= 0:  # The summary names the weights, and the JSON the versions.

@@ -11,8 +11,7 @@ from cl33.audit.collection import item_case
 from cl33.audit.state import STATE
 from cl33.catalogue import CLAIM_2
 from cl33.cuts import INNER_CUTS
-from cl33.errors import AuditError
-from cl33.report.notation import visible
+from cl33.errors import AuditError, visible
 from cl33.runtime.bundle import Bundle
 
 _DONE = pytest.StashKey[bool]()
@@ -32,7 +31,9 @@ def announce_what_binds(session: pytest.Session) -> None:
     # Whatever goes wrong here goes wrong again in the tests, which report it.
     with suppress(Exception):
         lines = _lines(bundle, [case for case in cases if case.device == cases[0].device])
-        heading = "\ncl33: checked on a small sample, before the long passes:"
+        heading = (
+            "\ncl33: checked on a small sample, before the long passes (cl33 doctor says why):"
+        )
         print(heading, *map(visible, lines), sep="\n  ", file=sys.stderr)
 
 
@@ -51,10 +52,10 @@ def _lines(bundle: Bundle, cases: list[Case]) -> list[str]:
             checks = check_up(bundle.subject(name, device=device).weights, decodes, cuts)
         except AuditError as error:
             checks = [Check(MODEL, error)]
-        lines = check_lines(entry.file or name, checks) + lines
+        lines = check_lines(entry.file or name, checks, False) + lines
     for name in dict.fromkeys(filter(None, (case.entry.slice for case in cases))):
         if bundle.ledger.slices[name].wikitext:  # The script's own mode may need none of ours.
             continue
         if (check := attempted("anything on it", partial(bundle.slice, name))).problem:
-            lines += check_lines(f"the slice {name}", [check])
+            lines += check_lines(f"the slice {name}", [check], False)
     return lines

@@ -16,13 +16,13 @@ from cl33.errors import (
     ScriptFault,
     Unsupported,
     first_line,
+    visible,
 )
-from cl33.measure.figure import POSSIBLE, Figure
+from cl33.measure.figure import POSSIBLE, Figure, drift_tolerance
 from cl33.measure.intervals import MIN_ROWS
 from cl33.ranges import Range
-from cl33.report.drift import drift_tolerance
-from cl33.report.notation import figure_text, visible
 from cl33.report.schema import Row, Verdict
+from cl33.report.wording import figure_text
 
 NO_FIGURE = "the test compared no figure; write `assert measured(FIGURE) <= 2` or `== expected`"
 NOT_ASSERTED = "a comparison did not hold, yet the test went on; `assert` it"

@@ -129,8 +129,9 @@ class State:
 
     def plan(self, selected: dict[str, Case]) -> Plan:
         needs: dict[str, dict[str, str]] = {}
+        claimed = {case.claim.part or case.claim.name for case in self.cases if not case.is_study}
         for one in (built_in_claims() | self.declared).values():
-            if one.essential:
+            if one.essential and (one.part or one.name) in claimed:
                 needs.setdefault(one.part or one.name, {})[one.name] = one.label or one.name
         uncollected = (case for case in self.cases if case.claim.name not in self.declared)
         not_run = "the run, or its worker, ended before this test did"

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from cl33.bundle.release import REFERENCE
 from cl33.catalogue import CLAIM_1, CLAIM_2
-from cl33.report.schema import STATEMENTS, ClaimSummary, ClaimVerdict, Report, Row
+from cl33.report.schema import BY_DESIGN, STATEMENTS, ClaimSummary, ClaimVerdict, Report, Row
 
 _OPEN = {"pass": "met only the ledger's own threshold", "fail": "its test failed"}
 
 
 def summarise(report: Report) -> list[ClaimSummary]:
-    """Judges each claim. Claim 1 and Claim 2 are always listed, and others if they were run."""
+    """Judges each claim. Claim 1 and Claim 2 are always listed, if only as not claimed."""
     parts: dict[str, list[Row]] = {part: [] for part in STATEMENTS}
     for row in report.rows:
         if row.kind in ("measurement", "experiment"):
@@ -48,6 +49,7 @@ def _claim(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
         verdict = "holds"
         if omitted := sum(one.part == part for one in report.omitted):
             caveats = [f"{omitted} of its tests outside the core were not selected"]
+    caveats += _by_design(report) if part == CLAIM_1 and verdict == "holds" else []
     own = {row.statement.rstrip(".") for row in rows}  # A user's part of one test has its words.
     return ClaimSummary(
         claim=part,
@@ -57,6 +59,14 @@ def _claim(report: Report, part: str, rows: list[Row]) -> ClaimSummary:
         rows=[row.id for row in deciding or rows],
         caveats=caveats,
     )
+
+
+def _by_design(report: Report) -> list[str]:
+    """A model that is built to pass says nothing for the paper by passing."""
+    if not any(one.centred for one in report.training.values()):
+        return []
+    shown = "the run shows that the audit passes a true claim, and is no evidence for the paper"
+    return [BY_DESIGN, *[shown] * (report.bundle.name == REFERENCE)]
 
 
 def _left_open(report: Report, part: str, rows: list[Row], deciding: list[Row]) -> Iterator[str]:

@@ -17,11 +17,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from cl33.allocator import give_back_freed_memory
 from cl33.bundle.damage import cut_off_cause, incompleteness
 from cl33.bundle.files import read_json, replacing
 from cl33.bundle.tree import CONFIG_FILE, File
 from cl33.errors import AuditError, IntegrityError, first_line
+from cl33.process import give_back_freed_memory
 
 # This key of a config marks the checkpoint as one of our own classes.
 ARCHITECTURE = "cl33_architecture"
@@ -73,7 +73,8 @@ class Checkpoint:
         kinds = {"design": str, "seed": int, "recipe_sha256": str}
         stored = self.metadata.get("training")
         pairs = stored.items() if isinstance(stored, Mapping) else ()
-        return {"step": self.known_step} | {k: v for k, v in pairs if type(v) is kinds.get(k)}
+        known = {"step": self.known_step, "centred": self.config.get("centred") is True}
+        return known | {k: v for k, v in pairs if type(v) is kinds.get(k)}
 
     def without_wrapper(self) -> "Checkpoint":
         """Drops a prefix that all keys share, such as the "model." of a Lightning module."""

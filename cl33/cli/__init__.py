@@ -8,7 +8,6 @@ import typer
 from typer.core import TyperGroup
 
 from cl33 import __version__
-from cl33.allocator import tune_memory
 from cl33.bundle.inputs import guarded_run
 from cl33.cli import (
     auditing,
@@ -24,6 +23,7 @@ from cl33.cli import (
 )
 from cl33.cli.common import say
 from cl33.errors import AuditError, first_line
+from cl33.process import tune_process
 
 GROUPS: dict[str, list[Any]] = {
     "To audit a model": [
@@ -79,7 +79,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    tune_memory()
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # On Windows, redirected output is in a code page that lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace")

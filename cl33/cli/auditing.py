@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from cl33.bundle.outputs import check_outputs
-from cl33.cli.common import AsJson, HtmlFile, MarkdownFile, say
+from cl33.cli.common import AsJson, HtmlFile, MarkdownFile
 from cl33.errors import AuditError
-from cl33.report import render
+from cl33.report.contents import listing, terminal_lines, write_outputs
+from cl33.report.document import Paragraph, to_terminal
 from cl33.report.files import read_report
-from cl33.report.render.terminal import report_lines
 from cl33.report.schema import Report
 
 
@@ -45,18 +45,21 @@ def claims(
 ) -> None:
     """Print the claims and their expected ranges, without measuring anything."""
     from cl33.audit.cases import make_cases
-    from cl33.report.render.claim_table import claim_entries, claim_lines
     from cl33.runtime.bundle import Bundle
 
     opened = Bundle.open(bundle, ledger)
     rows = [case.row("unmeasured") for case in make_cases(opened, ["cpu"])]
     if as_json:
         names = {"bundle": opened.name, "ledger": opened.ledger.name}
-        typer.echo(json.dumps(names | {"entries": claim_entries(rows)}, indent=1))
+        kept = {"key", "part", "statement", "claim", "kind", "checkpoint", "slice", "of"}
+        kept |= {"expected", "claimed", "low", "high", "basis", "source", "on_miss"}
+        entries = [row.model_dump(include=kept) for row in rows]
+        typer.echo(json.dumps(names | {"entries": entries}, indent=1))
         return
-    say(f"Bundle {opened.name}, ledger {opened.ledger.name}. Nothing has been measured.")
-    for line in claim_lines(rows, opened.has_published_ledger, verbose):
-        say(line)
+    top = Paragraph(
+        f"Bundle {opened.name}, ledger {opened.ledger.name}. Nothing has been measured."
+    )
+    typer.echo("\n".join(to_terminal([top, *listing(rows, opened.has_published_ledger, verbose)])))
 
 
 def report(
@@ -80,5 +83,5 @@ def report(
     check_outputs([json_copy, markdown, html])
     found = read_report(receipt)
     found.summary = summarise(found)
-    render.write_outputs(found, json_copy, markdown, html)
-    typer.echo("\n".join(report_lines(found, verbose)))
+    write_outputs(found, json_copy, markdown, html)
+    typer.echo("\n".join(terminal_lines(found, verbose)))

@@ -12,6 +12,7 @@ from cl33.bundle.release import differences_from_pins, has_release_names
 from cl33.bundle.tree import Tree
 from cl33.cli.common import say
 from cl33.errors import AuditError
+from cl33.report import wording
 
 
 def _print_verdict(tree: Tree) -> bool:
@@ -19,8 +20,8 @@ def _print_verdict(tree: Tree) -> bool:
     for difference in differences:
         say(f"{difference.kind}: {difference}")
     from_pins = differences_from_pins(tree)
-    for line in from_pins:
-        say(f"differs from our pins: {line}")
+    if from_pins:
+        say(wording.differences_from_pins(from_pins, verbose=True))
     if differences:
         say(f"{tree.folder}: {len(differences)} differences from its manifest")
     else:

@@ -13,8 +13,7 @@ from cl33.bundle.folders import beside
 from cl33.bundle.inputs import reading
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import File
-from cl33.errors import AuditError, escaped
-from cl33.report.notation import visible
+from cl33.errors import AuditError, escaped, visible
 
 if TYPE_CHECKING:
     from cl33.runtime.subject import Subject

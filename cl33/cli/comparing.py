@@ -44,8 +44,9 @@ def compare(
 ) -> None:
     """Give each shared figure's difference with its interval. The first run is the yardstick."""
     from cl33.audit.run import measure_figures, require_claims
-    from cl33.studies.compare import render as comparison
+    from cl33.report.document import to_markdown, to_page, to_terminal
     from cl33.studies.compare.comparison import compare_runs
+    from cl33.studies.compare.contents import document
     from cl33.studies.compare.sources import Measuring, read_runs
 
     check_outputs([markdown, html])
@@ -54,7 +55,7 @@ def compare(
     figures_of = partial(measure_figures, device=device, folders=claims or ())
     found = compare_runs(read_runs(runs, Measuring(figures_of, chosen, slice_file)))
     if markdown:
-        write_text(markdown, comparison.render_markdown(found))
+        write_text(markdown, to_markdown(document(found)))
     if html:
-        write_text(html, comparison.render_page(found))
-    show(found.model_dump(mode="json"), as_json, comparison.terminal_lines(found))
+        write_text(html, to_page(document(found)))
+    show(found.model_dump(mode="json"), as_json, to_terminal(document(found)))

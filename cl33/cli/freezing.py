@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cl33.cli.common import Adapter, Device, TextColumn, TokenizerName, TrustCode, say, settings
+from cl33.errors import AuditError
 
 
 def freeze(
@@ -27,25 +28,32 @@ def freeze(
     restate: Annotated[
         bool, typer.Option("--restate", help="Also rewrite each stated figure that is missed.")
     ] = False,
+    studies: Annotated[
+        bool, typer.Option("--studies", help="Give a new ledger our studies, even with no probe.")
+    ] = False,
 ) -> None:
     """Write a folder's manifest, and its own figures as regression values. No threshold changes."""
+    chosen = settings(trust_code, adapter)
+    for path in filter(None, (folder, *(claims or ()), heldout_text, probe_text)):
+        if not path.exists():
+            raise AuditError(f"{path}: no such {'folder' if path is folder else 'file or folder'}")
     from cl33.publish.freeze import freeze as run
 
-    chosen = settings(trust_code, adapter)
     with ExitStack() as undo:
         if heldout_text or probe_text or tokenizer:
-            from cl33.train.existing import Additions, open_model
+            from cl33.train.existing import Additions, has_probe, open_model
 
             subject = open_model(folder, ckpt, device, chosen)
             add = Additions(folder, subject, text_column, undo)
             if tokenizer:
                 add.tokenizer(tokenizer)
             if heldout_text:
-                add.slices(heldout_text, context)
+                is_shared = bool(probe or probe_text) or has_probe(folder, ckpt)
+                say(add.slices(heldout_text, context, is_shared))
             if probe_text:
                 probe = add.probe(probe_text, probe_steps, say)
             subject.weights.unload()
-        changes = run(folder, chosen, device, ckpt, probe, claims or (), restate)
+        changes = run(folder, chosen, device, ckpt, probe, claims or (), restate, studies)
         undo.pop_all()
     for change in changes:
         say(change)

@@ -56,7 +56,7 @@ def _cut_pass(subject: "Subject", name: str, text: list[int], path: Path | None)
         subject = subject.on(read_slice(File.loose(path).verified(), path.name))
     elif cut.edit == "other":
         raise AuditError(f"--cut {name}: takes Bs from another text; name one with --slice")
-    scorer = Scorer(subject.model, subject.ids, subject.device, subject.weights.modules)
+    scorer = Scorer(subject.model, subject.cpu_ids, subject.device, subject.weights.modules)
     return partial(scorer.logits, name)
 
 

@@ -38,7 +38,7 @@ def lens(
 ) -> None:
     """Show which operators move the prediction of each next token. It is our own reading of §9."""
     subject = open_subject(ckpt, device, settings(trust_code, adapter))
-    from cl33.report.render.terminal import aligned
+    from cl33.report.document import Paragraph, Table, to_terminal
     from cl33.runtime.vocabulary import tokenizer_for
     from cl33.studies.lens import MAX_POSITIONS, shares_of_each_position
     from cl33.text.tokenizer import spell_in_text
@@ -55,7 +55,7 @@ def lens(
     )
 
     tokens: list[dict[str, Any]] = []
-    table: list[tuple[str, ...]] = [COLUMNS]
+    table: list[tuple[str, ...]] = []
     for place, shares in enumerate(found):
         streams, by_position = shares.sum(0).tolist(), shares.sum(1)[: place + 1]
         tokens.append(
@@ -72,4 +72,8 @@ def lens(
     ending = (
         "Each is a share of what moves the next token's probability. The lens is our own reading."
     )
-    show({"model": subject.weights.name, "tokens": tokens}, as_json, [*aligned(table), ending])
+    show(
+        {"model": subject.weights.name, "tokens": tokens},
+        as_json,
+        to_terminal([Table(COLUMNS, table), Paragraph(ending)]),
+    )

@@ -3,7 +3,7 @@
 from rich.cells import cell_len, set_cell_size
 from tokenizers import Tokenizer
 
-from cl33.report.notation import visible
+from cl33.errors import visible
 from cl33.text.tokenizer import decode_in_text, spell, spell_in_text
 
 COLUMN = 38

@@ -62,13 +62,13 @@ def attempted(what: str, attempt: Callable[[], object]) -> Check:
     return Check(what, None)
 
 
-def check_lines(name: str, checks: list[Check]) -> list[str]:
+def check_lines(name: str, checks: list[Check], with_causes: bool = True) -> list[str]:
     """Says what will be measured and what will not. Checks that share a cause share a line."""
     groups: dict[str, list[str]] = {}
     for what, problem in checks:
         groups.setdefault(str(problem or "").removeprefix(f"{name}: "), []).append(what)
     return [
-        f"{name}: will NOT measure {', '.join(parts)}: {cause}"
+        f"{name}: will NOT measure {', '.join(parts)}" + f": {cause}" * with_causes
         if cause
         else f"{name}: will measure {', '.join(parts)}"
         for cause, parts in groups.items()

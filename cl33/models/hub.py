@@ -163,7 +163,7 @@ def quiet_transformers() -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     previous = logging.set_tqdm_hook(
-        lambda make, args, kwargs: make(*args, **kwargs | {"delay": 5})
+        lambda make, args, kwargs: make(*args, **kwargs | {"delay": 5, "disable": None})
     )
     try:
         yield

@@ -44,7 +44,7 @@ def scan(rotors: Tensor, start: Tensor, restarts: Tensor | None = None) -> Tenso
     """Computes s_t = R_t s_{t−1} for rotors (rows, time, blocks, 6, 6): (rows, time, blocks, 6).
 
     `start` is (blocks, 6) or (rows, blocks, 6). It is taken up again wherever `restarts`, (rows,
-    time), is true. Boosts can stretch a state without limit, so each is brought back to unit length.
+    time), is true. Boosts can stretch a state without limit, so each is scaled to unit length.
     """
     rows, _, blocks = rotors.shape[:3]
     state = first = start.expand(rows, -1, -1).reshape(-1, DIM, 1)

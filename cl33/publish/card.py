@@ -6,7 +6,6 @@ import shlex
 from importlib import metadata
 from pathlib import Path
 
-import jinja2
 from huggingface_hub import ModelCard
 
 from cl33 import __version__
@@ -14,9 +13,9 @@ from cl33.bundle.files import read_text
 from cl33.bundle.ledger import Ledger
 from cl33.catalogue import CLAIM_1, CLAIM_2, GRID
 from cl33.errors import AuditError, first_line
-from cl33.report.render import results
-from cl33.report.render.markdown import escaped, table
-from cl33.report.schema import STATEMENTS, Row
+from cl33.report import wording
+from cl33.report.document import Block, Code, Heading, Paragraph, Table, to_markdown
+from cl33.report.schema import BY_DESIGN, STATEMENTS, Row
 
 CARD, NOTES = "README.md", "NOTES.md"
 # What the scripts call each figure that they compute.
@@ -33,6 +32,20 @@ COMMANDS = {
     CLAIM_1: "python repro_bottleneck.py --ckpt model.safetensors --slice {}",
     CLAIM_2: "python repro_reverse_readout.py --heldout {}",
 }
+LOADING = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(".", trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained(".", trust_remote_code=True)"""
+ABOUT = (
+    "An operator-only language model: its transformer may emit nothing but so(3,3) operators, and"
+    " the rest of the model sees only those."
+)
+CHECKING = (
+    "The scripts need torch, numpy and transformers, and exit non-zero if a figure differs from"
+    " this page. The audit also tests the thresholds, that no token gets around the operators, and"
+    " causality."
+)
 
 
 def is_on_card(row: Row) -> bool:
@@ -55,49 +68,45 @@ def _front_matter(notes: Path | None) -> str:
     return about.to_yaml("\n")
 
 
-def _requirement() -> str:
-    """Returns the git URL that cl33 was installed from, if it was. Credentials are left out."""
+def _where_to_get_cl33() -> Paragraph:
+    """Names the git URL that cl33 was installed from, if it was. Credentials are left out."""
     origin = json.loads(metadata.distribution("cl33").read_text("direct_url.json") or "{}")
     if "vcs_info" not in origin or not origin["url"].startswith("https://"):
-        return ""
-    return f"git+{re.sub('//[^/]*@', '//', origin['url'])}@{origin['vcs_info']['commit_id']}"
+        text = f"To get cl33 {__version__} or later, clone its repository and run:"
+        return Paragraph(text, command="pip install .")
+    url, commit = re.sub("//[^/]*@", "//", origin["url"]), origin["vcs_info"]["commit_id"]
+    return Paragraph("To get cl33:", command=f"pip install git+{url}@{commit}")
 
 
-def card_text(ledger: Ledger, rows: list[Row], scripted: list[Row], notes: Path | None) -> str:
+def card_text(
+    ledger: Ledger, rows: list[Row], scripted: list[Row], notes: Path | None, is_centred: bool
+) -> str:
     """`scripted` are the results that a script recomputes, and `notes` is the author's README."""
     parts: dict[str, list[tuple[str, ...]]] = {}
     for row in sorted(filter(is_on_card, rows), key=lambda row: (row.part, not row.claimed)):
-        stated = ledger.rows[row.key].printed or results.against(row, is_papers=False)
-        remark = (
-            "not met" if row.meets_claim is False else row.verdict * (row.verdict == "inconclusive")
-        )
+        stated = ledger.rows[row.key].printed or wording.against(row, is_papers=False)
+        is_open = row.verdict == "inconclusive"
+        remark = "not met" if row.meets_claim is False else row.verdict * is_open
         remark += f": {row.reason}" * bool(remark and row.reason)
-        parts.setdefault(row.part, []).append((results.label(row), stated, remark, row.key))
-    commands = (
-        COMMANDS[row.part].format(shlex.quote(ledger.slices[row.slice or ""].file or ""))
-        for row in scripted
-    )
+        parts.setdefault(row.part, []).append((wording.label(row), stated, remark, row.key))
+    about = ABOUT + (f" It accompanies {ledger.paper.citation}." if ledger.paper else "")
+    about += f" {NOTES} has its author's notes." * bool(notes)
+    blocks: list[Block] = [Heading(ledger.name, level=1), Paragraph(about), Code(LOADING, "python")]
+    for part, lines in parts.items():
+        statement = STATEMENTS[part] + f" ({BY_DESIGN})" * (is_centred and part == CLAIM_1)
+        columns = ("Figure", "Stated", "Remark", "Ledger entry")
+        blocks += [Heading(part), Paragraph(f"{statement}."), Table(columns, lines)]
+
+    files = ((row.part, ledger.slices[row.slice or ""].file or "") for row in scripted)
+    scripts = dict.fromkeys(COMMANDS[part].format(shlex.quote(file)) for part, file in files)
+    commands = ["sha256sum -c SHA256SUMS", *scripts, "cl33 audit --bundle . --trust-code"]
+    blocks += [Heading("Checking them"), Paragraph(CHECKING), _where_to_get_cl33()]
     has_script = {row.part for row in scripted}
     coverage = [
         (f"{part}: {STATEMENTS[part]}", "a script, and " * (part in has_script) + "the audit")
         for part in parts
     ]
     coverage += [(one.claim, f"nothing here: {one.reason}") for one in ledger.coverage.values()]
-
-    templates = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    templates.filters["text"] = escaped
-    template = Path(__file__).with_name("exported").joinpath(f"{CARD}.jinja").read_text("utf-8")
-    return templates.from_string(template).render(
-        front_matter=_front_matter(notes),
-        version=__version__,
-        requirement=_requirement(),
-        ledger=ledger,
-        has_notes=bool(notes),
-        statements=STATEMENTS,
-        parts={
-            part: table(("Figure", "Stated", "Remark", "Ledger entry"), lines)
-            for part, lines in parts.items()
-        },
-        commands=dict.fromkeys(commands),
-        coverage=table(("Claim", "Checked by"), coverage),
-    )
+    blocks += [Code("\n".join(commands), "sh"), Heading("Coverage")]
+    blocks += [Table(("Claim", "Checked by"), coverage)]
+    return f"---\n{_front_matter(notes)}\n---\n\n{to_markdown(blocks, top=1)}"

@@ -154,7 +154,8 @@ def _write_statements(
             scripted.append(row)
     notes = bundle.tree.verified(CARD) if CARD in bundle.tree.hashes else None
     write_text(folder / LEDGER, tomlkit.dumps(document))
-    write_text(folder / CARD, card_text(ledger, rows, scripted, notes))
+    is_centred = bundle.subject().checkpoint.training["centred"]
+    write_text(folder / CARD, card_text(ledger, rows, scripted, notes, is_centred))
     # By these hashes a later export knows that it replaces nobody's work.
     stated["files"] = {name: sha256(folder / name) for name in (*files_to_list(folder), LEDGER)}
     write_text(folder / STATED, json.dumps(stated, indent=1) + "\n")

@@ -37,6 +37,7 @@ def freeze(
     probe: Path | None = None,
     claims: Sequence[Path] = (),
     restate: bool = False,
+    studies: bool = False,
 ) -> list[str]:
     """Returns what changed. It rewrites frozen figures, and with `restate` missed stated ones.
 
@@ -50,7 +51,7 @@ def freeze(
     if restate and not path.exists() and has_release_names(tree):
         document = revision_ledger(tree)
     else:
-        document = _document(tree, path, checkpoint, probe)
+        document = _document(tree, path, checkpoint, probe, studies)
     ledger = parse_toml(tomlkit.dumps(document), Ledger, path)
     bundle = Bundle(folder_name(folder), tree, ledger, path, settings, pins_required=False)
     changes = _pin_hub_models(bundle, document)
@@ -86,10 +87,12 @@ def freeze(
     return [*changes, *filter(None, [bundle.paper_not_under_test()])]
 
 
-def _document(tree: Tree, path: Path, checkpoint: Path | None, probe: Path | None) -> Any:
+def _document(
+    tree: Tree, path: Path, checkpoint: Path | None, probe: Path | None, studies: bool
+) -> Any:
     if not path.exists():
         model, found = find_weights(tree, checkpoint, probe)
-        document = new_ledger(tree, model)
+        document = new_ledger(tree, model, studies or bool(found))
         if found:
             add_probe(document, tree, "lm", found)
         return document

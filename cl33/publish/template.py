@@ -12,6 +12,7 @@ from cl33.bundle.files import read_text
 from cl33.bundle.release import folder_name
 from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File, Tree
+from cl33.catalogue import STUDIES, claim_or_default
 from cl33.foreign.witness.code import code_files
 from cl33.models.config import MEMORY_CUTS
 
@@ -23,7 +24,7 @@ PROBE_SHAPE = "integrity.probe"
 EACH_SOURCE = "each source"
 
 
-def new_ledger(tree: Tree, checkpoint: str) -> Any:
+def new_ledger(tree: Tree, checkpoint: str, with_studies: bool) -> Any:
     assert tree.folder
     document: Any = tomlkit.parse(read_text(TEMPLATE))
     document["name"] = folder_name(tree.folder)
@@ -41,6 +42,9 @@ def new_ledger(tree: Tree, checkpoint: str) -> Any:
         del document["rows"]["lm-step"]
     for key in PROBE_SLICES:
         del document["slices"][key]
+    for key, row in list(document["rows"].items()):
+        if not with_studies and claim_or_default(row["claim"]).kind in STUDIES:
+            del document["rows"][key]
     return document
 
 

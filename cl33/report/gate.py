@@ -7,11 +7,11 @@ from pathlib import Path
 from cl33.bundle.damage import WEIGHT_SUFFIXES
 from cl33.bundle.release import REFERENCE
 from cl33.catalogue import MEASURING, STUDIES
-from cl33.errors import AuditError
-from cl33.report.drift import ABSOLUTE_DRIFT
+from cl33.errors import AuditError, visible
+from cl33.measure.figure import ABSOLUTE_DRIFT
 from cl33.report.files import read_report
-from cl33.report.notation import figure_text, visible
 from cl33.report.schema import Comparison, Report, Row, SliceFacts
+from cl33.report.wording import figure_text
 
 SLICE_FILES = (".npy", ".npz")
 # A figure that was the paper's, or our threshold, must not quietly become the bundle's own.

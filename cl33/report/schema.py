@@ -24,6 +24,7 @@ STATEMENTS = {
     "Table 1b": "Bits per byte are on a par with a plain transformer's",
     ABLATION: "Cutting each part costs what is stated",
 }
+BY_DESIGN = "for this design the ratio is the vocabulary's size over the perplexity"
 
 Verdict = Literal[
     "pass", "fail", "error", "inconclusive", "not-replicated", "reported", "unmeasured"
@@ -92,6 +93,11 @@ class Row(BaseModel):
     )
 
     @property
+    def own_detail(self) -> str:
+        """The cause of the verdict, without what the gate has added."""
+        return self.detail.removesuffix(f"regression: {self.regression}").removesuffix("; ")
+
+    @property
     def is_unsupported(self) -> bool:
         """Whether the model lacks the part that the test is about."""
         return self.raised in ("Unsupported", "NoRecord")
@@ -139,6 +145,7 @@ class Training(BaseModel):
     design: str | None = None
     seed: int | None = None
     recipe_sha256: str | None = None
+    centred: bool = Field(default=False, description="With no operators it guesses blindly.")
 
 
 class SliceFacts(BaseModel):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sys
 import zlib
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -12,7 +11,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import cl33
 from cl33.bundle.slices import Slice
@@ -24,6 +22,7 @@ from cl33.measure.devices import device_name, precision, use_true_fp32
 from cl33.measure.figure import Sums
 from cl33.memo import Memo, is_caching
 from cl33.models.weights import Weights
+from cl33.progress import progress
 
 T = TypeVar("T")
 # In these passes a row's result does not depend on the rest of the slice.
@@ -163,14 +162,8 @@ class Passes:
         return fastest_products()
 
     def progress(self, rows: Slice, label: str, total: int, unit: str = "row") -> Any:
-        live = sys.stderr.isatty()
-        return tqdm(
-            total=total,
-            desc=ascii(f"{self.weights.name} on {rows.name}: {public_name(label)}")[1:-1],
-            unit=unit,
-            delay=2 if live else 15,
-            mininterval=0.5 if live else 30,
-            leave=not live,
+        return progress(
+            f"{self.weights.name} on {rows.name}: {public_name(label)}", unit, total=total
         )
 
     def run(
@@ -180,11 +173,11 @@ class Passes:
         todo = sorted(missing)
 
         def next_batch(size: int) -> None:
-            progress.set_postfix_str(step(batch := todo[:size]), refresh=False)
+            bar.set_postfix_str(step(batch := todo[:size]), refresh=False)
             del todo[:size]
-            progress.update(len(batch))
+            bar.update(len(batch))
 
-        with self.progress(rows, label, len(todo)) as progress:
+        with self.progress(rows, label, len(todo)) as bar:
             while todo:
                 self.retrying(rows, next_batch)
 

@@ -99,7 +99,12 @@ class Subject:
 
     @property
     def ids(self) -> Tensor:
-        """The slice's ids as int64 on the CPU, (rows, length), checked against the model."""
+        """The slice's ids as the model and `cross_entropy` take them: int64, on its device."""
+        return self.cpu_ids.to(self.device)
+
+    @property
+    def cpu_ids(self) -> Tensor:
+        """The slice's ids, (rows, length), checked against the model's vocabulary and context."""
         rows, model = self.slice, self.model
         rows.require_vocabulary(model.vocab_size, self.weights.name)
         # A foreign model's context is only guessed from its config, so it is not enforced.
@@ -113,7 +118,7 @@ class Subject:
 
     def batch(self, rows: list[int]) -> Tensor:
         """Returns these rows of the slice on the model's device."""
-        return self._once("ids", lambda: self.ids)[rows].to(self.device)
+        return self._once("ids", lambda: self.cpu_ids)[rows].to(self.device)
 
     def plan(self, *cuts: str | Edit) -> None:
         """Adds cuts to the next pass over this slice, so that they share the native pass."""
@@ -159,7 +164,7 @@ class Subject:
         if cut and cut.function:
 
             def look(size: int) -> str:
-                batches = self.ids[:, :-1].split(size)
+                batches = self.cpu_ids[:, :-1].split(size)
                 return examine(
                     cut, (self.model.emit(one.to(self.device).long()) for one in batches)
                 )
@@ -186,7 +191,7 @@ class Subject:
     def _score_pass(self, sums: dict[str, RowSums], wanted: str) -> None:
         """Scores all the cuts batch by batch. A cut that fails does not stop the others."""
         passes, rows = self.passes, self.slice
-        scorer = Scorer(self.model, self.ids, self.device, self.weights.modules)
+        scorer = Scorer(self.model, self.cpu_ids, self.device, self.weights.modules)
         missing = {cut: sums[cut].missing() for cut in sorted(sums)}
         failures: dict[str, Exception] = {}
 
@@ -266,6 +271,7 @@ class Subject:
 
     def bypass(self) -> Figure:
         """Runs the swap test on every row, and returns the largest change in a logit."""
+        self.plan(NATIVE)  # The test makes that pass anyway.
         gaps, positions = self._scored(SWAP).T
         row = int(gaps.argmax())
         position = int(positions[row])
@@ -288,7 +294,7 @@ class Subject:
         """Runs the causality test, and returns the largest change before a split."""
 
         def measure(size: int) -> Figure:
-            ids, exhaustive = self.ids[:, :-1], self.weights.settings.exhaustive
+            ids, exhaustive = self.cpu_ids[:, :-1], self.weights.settings.exhaustive
             trials = causality.plan_trials(len(ids), ids.shape[1], size, seed, exhaustive)
             trials += causality.token_trials(ids, self._ends_of_text(), seed)
             total = sum(len(trial.passes) for trial in trials)
@@ -337,7 +343,7 @@ class Subject:
         self.weights.require_record()
 
         def ours() -> Figure:
-            gap = self.weights.switch_gap(self.ids[:, :-1])
+            gap = self.weights.switch_gap(self.cpu_ids[:, :-1])
             self.require_assumptions()
             return gap
 
@@ -362,7 +368,7 @@ class Subject:
     def _first_pair(self, size: int, length: int | None = None) -> tuple[Tensor, Tensor]:
         """Returns the slice's first batch, and a text that differs from it at every position."""
         rows = list(range(min(size, len(self.slice.ids))))
-        other = structure.other_text(self.ids, rows, self.model.vocab_size).to(self.device)
+        other = structure.other_text(self.cpu_ids, rows, self.model.vocab_size).to(self.device)
         return self.batch(rows)[:, :length].contiguous(), other[:, :length].contiguous()
 
     def _once(self, name: str, make: Callable[[], T]) -> T:

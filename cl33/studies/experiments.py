@@ -28,7 +28,7 @@ def substitutions(subject: Subject) -> dict[str, Figure]:
     def measure(batch: list[int]) -> Sums:
         return np.stack([inversion.substitute(ids, row, read) for row in batch])
 
-    ids = subject.ids
+    ids = subject.cpu_ids
     counts = subject.passes.table(subject.slice, DECODING + "substitutions", measure)
     return inversion.substitution_rates(counts)
 
@@ -38,7 +38,7 @@ def verbatim_characters(subject: Subject) -> Figure:
     size = subject.model.vocab_size
     if (own := subject.tokenizer) is not None:
         lengths = np.zeros(size, np.int64)
-        tokens = np.unique(subject.ids)
+        tokens = np.unique(subject.cpu_ids)
         lengths[tokens] = characters_spelt(tokens.tolist(), own)
     else:
         require_gpt2(subject.passes, assume=True)

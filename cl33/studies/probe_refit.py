@@ -18,7 +18,7 @@ RECIPE = ProbeTraining(hidden=512, rank=128, rows=1, steps=300, positions=1024, 
 
 def refitted_top1(subject: Subject, untrained: bool) -> Figure:
     """Fits on the slice's even rows, and decodes its odd ones."""
-    ids = subject.ids.long()
+    ids = subject.cpu_ids.long()
     if len(ids) < 2:
         raise Unsupported("fitting a probe and testing it takes at least two rows")
     # Only `model.emit` is called here, so the untrained weights leave nothing in the cache.

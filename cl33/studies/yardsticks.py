@@ -53,7 +53,7 @@ def top1_on_unseen_tokens(subject: Subject) -> Figure:
     seen = subject.weights.probe_checkpoint.metadata.get("seen_tokens")
     if not isinstance(seen, Tensor):
         raise Unsupported("the probe's file does not say which tokens it was trained on")
-    return subject.decode().top1_among(~seen[subject.ids].numpy())
+    return subject.decode().top1_among(~seen[subject.cpu_ids].numpy())
 
 
 def ratio_of_another_model(subject: Subject, other: Subject, cut: str) -> Figure:

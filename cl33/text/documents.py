@@ -160,7 +160,7 @@ def _csv_cells(path: Path, column: str) -> Iterator[Cell]:
 
 
 def _has_quoting(path: Path, start: int) -> bool:
-    """Plain TSV has none. A spreadsheet quotes a cell with a tab, a line break or a quotation mark."""
+    """Plain TSV has none. A spreadsheet quotes a cell with a tab, line break or quotation mark."""
     lines, seen = islice(read_lines(path, MAX_ROW_BYTES), start - 1, None), 0
     columns = len((header := next(lines)).split("\t"))
     for number, line in enumerate(lines, start + 1):

@@ -80,6 +80,8 @@ def write_slices(folder: Path, frozen: Ids, heldout: dict[str, Ids]) -> None:
     counts = [len(rows) for rows in heldout.values()]
     with replacing(folder / FROZEN) as scratch:
         np.save(scratch, frozen.astype(np.int32))
+    if not heldout:
+        return
     with replacing(folder / HELDOUT) as scratch:
         np.savez_compressed(
             scratch,

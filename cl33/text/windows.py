@@ -36,23 +36,25 @@ def windows(name: str, ids: Sequence[int] | NDArray[np.int32], window: int) -> S
     return Slice(name, rows.copy(), protocol=protocol)
 
 
+def started_windows(name: str, ids: NDArray[np.int32], window: int, tokenizer: Tokenizer) -> Slice:
+    """A model whose tokenizer asks for a start token has never seen a row without it.
+
+    So there each row starts with it: at window 2, [a, b, c, d, e] gives [<s>, a, b], [<s>, c, d].
+    """
+    if (start := start_token(tokenizer)) is None:
+        return windows(name, ids, window)
+    rows = windows(name, np.append(start, ids), window)
+    rows.ids[:, 0] = start
+    told = f"each window's first id is the start token {tokenizer.id_to_token(start)}"
+    return replace(rows, protocol=f"{rows.protocol}; {told}")
+
+
 def _scoring_slice(
     name: str, text: str, tokens: Tokens, window: int, tokenizer: Tokenizer
 ) -> Slice:
-    """Cuts a text into windows, and counts the bytes of text that each window scores.
-
-    A model whose tokenizer asks for a start token has never seen a row without it. So there every
-    row starts with it: at window 2, [a, b, c, d, e] gives [<s>, a, b] and [<s>, c, d].
-    """
-    start = start_token(tokenizer)
-    if start is None:
-        rows, first_scored = windows(name, tokens.ids, window), 1
-    else:
-        rows, first_scored = windows(name, np.append(start, tokens.ids), window), 0
-        rows.ids[:, 0] = start
-        spelling = tokenizer.id_to_token(start)
-        protocol = f"{rows.protocol}; each window's first id is the start token {spelling}"
-        rows = replace(rows, protocol=protocol)
+    """Cuts a text into windows, and counts the bytes of text that each window scores."""
+    rows = started_windows(name, tokens.ids, window, tokenizer)
+    first_scored = int(start_token(tokenizer) is None)
     count, length = rows.ids.shape
     edges = [first_scored + row * (length - 1) for row in range(count + 1)]
     return replace(rows, text_bytes=bytes_between(text, tokens, edges, tokenizer))

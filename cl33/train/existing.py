@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from cl33.bundle.ledger import read_ledger
 from cl33.bundle.manifest import LEDGER, sha256
 from cl33.bundle.outputs import check_outputs, not_copies
 from cl33.bundle.settings import Settings
-from cl33.bundle.slices import read_slice
+from cl33.bundle.slices import Ids, read_slice
 from cl33.bundle.tree import TOKENIZER_FILE, File, Tree
 from cl33.errors import AuditError, Unsupported
 from cl33.runtime.bundle import Bundle
@@ -38,6 +38,7 @@ from cl33.text.tokenizer import (
     start_token,
     tokenizer_files,
 )
+from cl33.text.windows import started_windows
 from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
 from cl33.train.recipe import ProbeTraining
 
@@ -51,6 +52,12 @@ def open_model(folder: Path, checkpoint: Path | None, device: str, settings: Set
         bundle = Bundle(folder.name, tree, ledger, path, settings, pins_required=False)
         return bundle.subject(device=device)
     return Subject.open(File(tree, find_weights(tree, checkpoint, None)[0]), None, device, settings)
+
+
+def has_probe(folder: Path, checkpoint: Path | None) -> bool:
+    if (folder / LEDGER).exists():
+        return any(one.probe for one in read_ledger(folder / LEDGER).checkpoints.values())
+    return find_weights(Tree.as_it_stands(folder), checkpoint, None)[1] is not None
 
 
 class Additions:
@@ -81,17 +88,27 @@ class Additions:
         elif not tokenizer.get_vocab().items() <= read_tokenizer(path).get_vocab().items():
             raise AuditError(f"{path}: exists with other tokens; move it away to replace it")
 
-    def slices(self, text: Path, context: int | None) -> None:
-        tokenizer = self._own_tokenizer()
+    def slices(self, text: Path, context: int | None, has_probe: bool) -> str:
+        """Says what is scored. With no probe to share the text with, that is all of it."""
+        tokenizer, context = self._own_tokenizer(), context or self.subject.model.context
         streams = read_sources(text, tokenizer, self.column)
-        frozen, heldout = cut_slices(streams, context or self.subject.model.context)
+        stream = np.concatenate(list(streams.values())).astype(np.int32)
+        frozen, heldout = stream[:0], dict[str, Ids]()
+        # The held-out rows are cut in any case, if there is enough text, for a later probe.
+        with nullcontext() if has_probe else suppress(AuditError):
+            frozen, heldout = cut_slices(streams, context)
         if (start := start_token(tokenizer)) is not None:  # The model has seen no row without it.
-            for rows in (frozen, *heldout.values()):
+            for rows in (*[frozen] * has_probe, *heldout.values()):
                 rows[:, 0] = start
+        frozen = frozen if has_probe else started_windows(str(text), stream, context, tokenizer).ids
         with tempfile.TemporaryDirectory() as scratch:
             write_slices(Path(scratch), frozen, heldout)
-            for path in not_copies(self.folder, (FROZEN, HELDOUT), Path(scratch)):
+            for path in not_copies(
+                self.folder, [FROZEN, *[HELDOUT] * bool(heldout)], Path(scratch)
+            ):
                 copy_file(Path(scratch, path.name), self._new(path))
+        scored = f"{frozen[:, 1:].size:,} of {len(stream):,} tokens"
+        return f"{FROZEN} scores {scored}, in {len(frozen):,} windows of {frozen.shape[1] - 1:,}"
 
     def probe(self, text: Path, steps: int, say: Callable[[str], None]) -> Path:
         """Keeps a probe that the same request made before, and refuses to replace any other."""

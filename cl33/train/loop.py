@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from cl33.bundle.files import replacing
 from cl33.errors import AuditError
+from cl33.progress import progress
 from cl33.train.optimiser import optimisers, rate_factor
 from cl33.train.recipe import Optimiser
 
@@ -52,8 +52,8 @@ def fit(
     name = type(model).__name__
     last_save = time.monotonic()
     model.train()
-    progress = tqdm(range(first, steps), name, steps, initial=first, mininterval=2.0, delay=2.0)
-    for step in progress:
+    shown = progress(name, "step", range(first, steps), total=steps, initial=first)
+    for step in shown:
         loss = loss_at(step)
         if not loss.isfinite():
             raise AuditError(f"{name}: the loss is {loss.item()} at step {step}; lower the rates")
@@ -64,7 +64,7 @@ def fit(
             stepper.param_groups[index]["lr"] = peak * rate_factor(step, steps, settings)
         for stepper in steppers:
             stepper.step()
-        progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        shown.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         after_step(step + 1)
 
         unsaved = time.monotonic() - last_save

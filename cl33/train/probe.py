@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.overlap import without_shared_runs
@@ -15,6 +14,7 @@ from cl33.bundle.tree import File, Tree
 from cl33.errors import AuditError
 from cl33.models.config import ProbeConfig
 from cl33.oplm.probe import Probe
+from cl33.progress import progress
 from cl33.runtime.subject import Subject
 from cl33.train.loop import fit, step_seed
 from cl33.train.recipe import ProbeTraining
@@ -42,7 +42,7 @@ def capture(subject: Subject, rows: Tensor) -> Tensor:
     model, size = subject.model, max(1, CAPTURE_TOKENS // rows.shape[1])
     width = model.emit(rows[:1, :2].to(subject.device)).captured().shape[-1]
     records = torch.empty(*rows.shape, width, dtype=torch.float16)
-    for start in tqdm(range(0, len(rows), size), "records", mininterval=2.0, delay=2.0):
+    for start in progress("records", "batch", range(0, len(rows), size)):
         batch = rows[start : start + size].to(subject.device)
         records[start : start + size] = model.emit(batch).captured()
     return records.flatten(0, 1)

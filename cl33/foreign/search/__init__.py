@@ -4,7 +4,7 @@ from cl33.errors import AuditError
 
 
 class Mismatch(AuditError):
-    """The record is found, and the script's probe does not read it as the paper says, by `gap` nats."""
+    """The script's probe does not read the record as the paper says, by `gap` nats."""
 
     def __init__(self, cause: str, gap: float) -> None:
         super().__init__(cause)

@@ -5,16 +5,16 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, NullFormatter
-
-from cl33.report.notation import figure_text, visible
-from cl33.report.render.results import subject_label
+from cl33.errors import visible
+from cl33.report.document import Plot
 from cl33.report.schema import Report, Row
+from cl33.report.wording import figure_text, subject_label
+
+Axes = Any  # Matplotlib is imported only when a plot is drawn.
+Placed = tuple[str, Plot] | None  # A plot, with the part in whose section it stands.
 
 WIDTH = 4.4  # inches: at this size the labels can still be read on a phone
 STYLE: dict[Any, Any] = {
@@ -30,16 +30,6 @@ DOSE = re.compile(r"Bs_times_([\d.]+)")
 
 
 @dataclass
-class Plot:
-    """A drawing, and the part of the paper in whose section it stands."""
-
-    part: str
-    title: str
-    caption: str
-    svg: str
-
-
-@dataclass
 class Point:
     """One dot. `scale` turns a ratio into the axis's unit, and a control's dot is hollow."""
 
@@ -49,7 +39,7 @@ class Point:
     is_claim: bool = True
 
 
-def make_plots(report: Report) -> list[Plot]:
+def make_plots(report: Report) -> dict[str, list[Plot]]:
     """Plots the results of one device: the one on which Claim 1 was measured first."""
     measured = [row for row in report.rows if row.measured is not None]
     first = next((row for row in measured if row.claim.startswith("bottleneck.")), None)
@@ -63,14 +53,17 @@ def make_plots(report: Report) -> list[Plot]:
     ]
     plots = [_damage(beside), _dose(beside), _sources(rows), _grid(rows), _tape(rows)]
     plots += [_lens(rows, "lens.stream", "stream"), _lens(rows, "lens.distance", "tokens back")]
-    return [plot for plot in plots if plot]
+    by_part: dict[str, list[Plot]] = {}
+    for part, plot in filter(None, plots):
+        by_part.setdefault(part, []).append(plot)
+    return by_part
 
 
 def _of(rows: list[Row], *claims: str) -> list[Row]:
     return [row for row in rows if row.claim in claims]
 
 
-def _damage(rows: list[Row]) -> Plot | None:
+def _damage(rows: list[Row]) -> Placed:
     native, off = _of(rows, "bottleneck.native_ppl"), _of(rows, "bottleneck.ops_off_ppl")
     if not (native and off):
         return None
@@ -94,10 +87,10 @@ def _damage(rows: list[Row]) -> Plot | None:
     caption = (
         "Filled: the claim. Hollow: controls. Lines: 95 % intervals (of the ratio, for a cut)."
     )
-    return Plot(off[0].part, "Intact against damaged", caption, svg(draw, len(points)))
+    return (off[0].part, plot("Intact against damaged", caption, draw, len(points)))
 
 
-def _dose(rows: list[Row]) -> Plot | None:
+def _dose(rows: list[Row]) -> Placed:
     doses = {
         float(found[1]): row
         for row in _of(rows, "control.cut")
@@ -119,10 +112,10 @@ def _dose(rows: list[Row]) -> Plot | None:
         axes.set(xlabel="Bs is multiplied by", ylabel="perplexity ratio (log scale)")
 
     caption = "A smooth rise means that nothing special happens at exactly zero."
-    return Plot(doses[max(doses)].part, "Turning Bs down", caption, svg(draw, 8))
+    return (doses[max(doses)].part, plot("Turning Bs down", caption, draw, 8))
 
 
-def _against_expected(title: str, rows: list[Row], axis: str) -> Plot | None:
+def _against_expected(title: str, rows: list[Row], axis: str) -> Placed:
     points = [Point(subject_label(row), row) for row in rows[:40]]
 
     def draw(axes: Axes) -> None:
@@ -133,19 +126,19 @@ def _against_expected(title: str, rows: list[Row], axis: str) -> Plot | None:
         axes.set_xlabel(axis)
 
     caption = "Dots: measured, with 95 % intervals. Triangles: the expected figure."
-    return Plot(rows[0].part, title, caption, svg(draw, 1.3 * len(points))) if rows else None
+    return (rows[0].part, plot(title, caption, draw, 1.3 * len(points))) if rows else None
 
 
-def _sources(rows: list[Row]) -> Plot | None:
+def _sources(rows: list[Row]) -> Placed:
     return _against_expected("Top-1 by source", _of(rows, "transcript.top1"), "top-1")
 
 
-def _grid(rows: list[Row]) -> Plot | None:
+def _grid(rows: list[Row]) -> Placed:
     cuts = _of(rows, "grid.cut")
     return _against_expected("The cost of each cut", cuts, "perplexity, cut over intact")
 
 
-def _tape(rows: list[Row]) -> Plot | None:
+def _tape(rows: list[Row]) -> Placed:
     curves = [row for row in _of(rows, "tape.error") if row.curve]
     curves = [row for row in curves if row.checkpoint == curves[0].checkpoint][:2]
 
@@ -157,14 +150,14 @@ def _tape(rows: list[Row]) -> Plot | None:
         log_axis(axes, "x")
         axes.set(yscale="log", xlabel="steps forward and back (log scale)", ylabel="error")
         axes.yaxis.set_major_formatter("{x:.0e}")
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_minor_formatter("")
         axes.legend(frameon=False, loc="lower right")
 
     caption = "The worst row and block. At an error of about 1, the start state is lost."
-    return Plot(curves[0].part, "Undoing the tape", caption, svg(draw, 8)) if curves else None
+    return (curves[0].part, plot("Undoing the tape", caption, draw, 8)) if curves else None
 
 
-def _lens(rows: list[Row], claim: str, by: str) -> Plot | None:
+def _lens(rows: list[Row], claim: str, by: str) -> Placed:
     rows = _of(rows, claim)
     points = [
         Point(subject_label(row), row) for row in rows if row.checkpoint == rows[0].checkpoint
@@ -175,9 +168,7 @@ def _lens(rows: list[Row], claim: str, by: str) -> Plot | None:
         axes.set(xlabel="share of the sensitivity", xlim=(-0.05, 1.05))
 
     caption = "How much each part of the record moves the prediction. Lines: 95 % intervals."
-    return (
-        Plot(rows[0].part, f"The lens, by {by}", caption, svg(draw, len(points))) if rows else None
-    )
+    return (rows[0].part, plot(f"The lens, by {by}", caption, draw, len(points))) if rows else None
 
 
 def _dots(axes: Axes, points: list[Point], unit: str) -> None:
@@ -196,29 +187,32 @@ def _dots(axes: Axes, points: list[Point], unit: str) -> None:
 
 
 def log_axis(axes: Axes, name: str) -> None:
+    from matplotlib.ticker import EngFormatter
+
     axes.set(**{f"{name}scale": "log"})
     axis = axes.xaxis if name == "x" else axes.yaxis
     plain = EngFormatter(sep="")
     low, high = axis.get_view_interval()
     axis.set_major_formatter(plain)
-    axis.set_minor_formatter(plain if high < 4 * low else NullFormatter())
+    axis.set_minor_formatter(plain if high < 4 * low else "")
 
 
-def svg(draw: Callable[[Axes], None], lines: float) -> str:
-    """Runs `draw` on a figure that is tall enough for so many lines of text."""
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+def plot(title: str, caption: str, draw: Callable[[Axes], None], lines: float) -> Plot:
+    """`draw` will be run on a figure that is tall enough for so many lines of text."""
+    return Plot(title, caption, partial(_svg, draw, 0.7 + 0.25 * lines))
+
+
+def _svg(draw: Callable[[Axes], None], height: float) -> str:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, not matplotlib.
-        return _drawn(draw, lines)
-
-
-def _drawn(draw: Callable[[Axes], None], lines: float) -> str:
-    height = 0.7 + 0.25 * lines
-    figure = Figure((WIDTH, height))
-    axes = figure.add_subplot()
-    draw(axes)
-    has_labels = axes.get_ylabel() == ""
-    left, right = (0.4, 0.82) if has_labels else (0.18, 0.97)
-    figure.subplots_adjust(left, 0.5 / height, right, 1 - 0.1 / height)
-    out = io.StringIO()
-    figure.savefig(out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        figure, out = Figure((WIDTH, height)), io.StringIO()
+        draw(axes := figure.add_subplot())
+        left, right = (0.18, 0.97) if axes.get_ylabel() else (0.4, 0.82)
+        figure.subplots_adjust(left, 0.5 / height, right, 1 - 0.1 / height)
+        figure.savefig(
+            out, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
     return out.getvalue()[out.getvalue().index("<svg") :]

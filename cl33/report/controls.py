@@ -3,6 +3,7 @@
 from statistics import fmean
 
 from cl33.catalogue import CLAIM_1, GRID
+from cl33.report.document import Block, Paragraph, Table
 from cl33.report.schema import Report
 from cl33.report.training_results import TrainingControls
 
@@ -25,15 +26,16 @@ def _range(values: list[float], unit: str = "") -> str:
     return f"{min(values):,.0f}{unit} to {max(values):,.0f}{unit}"
 
 
-def method(recorded: TrainingControls) -> str:
+def blocks(recorded: TrainingControls) -> list[Block]:
     seeds = min((len(control.runs) for control in recorded.controls.values()), default=0)
-    return (
+    method = (
         f"Our own models and protocol, not this bundle's: {recorded.training_tokens:,} tokens each,"
         f" recipe {recorded.recipe_sha256[:12]}. The mean and range of {seeds} seeds."
     )
+    return [Paragraph(method), Table(COLUMNS, _lines(recorded))]
 
 
-def table(recorded: TrainingControls) -> list[tuple[str, ...]]:
+def _lines(recorded: TrainingControls) -> list[tuple[str, ...]]:
     """Each line has a cell for each of COLUMNS. A ratio pairs two runs of the same seed."""
     controls = recorded.controls.items()
     whole = {run.seed: run for _, one in controls if one.design == "whole" for run in one.runs}
