@@ -1,4 +1,4 @@
-"""The Python API: what the commands do, and what a claim's test needs. See docs/own-model.md.
+"""The Python API: what the commands do, and what a claim's test needs. See docs/researchers.md.
 
 Names are imported when they are first used, so that listing the claims does not load torch.
 """

@@ -1,4 +1,4 @@
-"""Makes any subject, ours or foreign, a model of lm-evaluation-harness. See docs/research.md."""
+"""Makes any subject a model of lm-evaluation-harness. See docs/researchers.md."""
 
 from typing import Any
 

@@ -1,9 +1,12 @@
-"""Settings of the process that torch reads as it is imported, and the return of freed memory."""
+"""What can be settled about this process without torch: its threads, its memory and its device."""
 
 import ctypes
 import os
+import re
 import sys
 from pathlib import Path
+
+from cl33.errors import AuditError
 
 
 def tune_process() -> None:
@@ -14,6 +17,12 @@ def tune_process() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Threads that spin while they wait make a run three times slower beside one busy process.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def well_formed_device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name):
+        raise AuditError(f"--device {name}: give cpu, cuda or cuda:N")
+    return name
 
 
 def give_back_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""docs/research.md, as it stands, at a tiny size."""
+"""docs/researchers.md, as it stands, at a tiny size."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from cl33.api import open_bundle
 from tests import families
 from tests.support import ROOT, audit, cl33
 
-PAGE = (ROOT / "docs" / "research.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "researchers.md").read_text("utf-8")
 RECIPE = """
 model = { context = 16, blocks = 2, width = 16, layers = 1, heads = 2, mlp_width = 16, tower_width = 16, features = 16 }
 lm = { phases = [{ steps = 12, rows = 8, context = 16, negatives = 64 }] }
@@ -47,12 +47,12 @@ def week(tmp_path_factory):
     recipes = shutil.copytree(paths.RECIPES, folder / "recipes")
     (recipes / "small.toml").write_text(RECIPE)
     (folder / "cuts.py").write_text(blocks("python")[0])
-    training, freezing, (comparing,) = map(str.splitlines, blocks("sh"))
+    preparing, (comparing,) = map(str.splitlines, blocks("sh"))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(paths, "RECIPES", recipes)
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-        for command in training + freezing:
+        for command in preparing:
             succeeds(command)
         for ledger in folder.glob("*/SHA256SUMS"):
             with ledger.with_name("ledger.toml").open("a", encoding="utf-8") as file:
@@ -91,7 +91,8 @@ def test_the_bundle_records_its_tokenizer_and_every_command_uses_it(week):
 
 def test_the_python_on_the_page(week, capsys):
     exec(blocks("python")[1], {})
-    assert "2, 15])" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert out.startswith("[]\n") and "2, 15])" in out
 
 
 def test_the_example_sweeps_the_blocks(tiny, tmp_path, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""docs/own-model.md, as it stands, from an installed wheel outside the checkout."""
+"""docs/authors.md, as it stands, from an installed wheel outside the checkout."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import ROOT, markov_rows, rewrite
 
-PAGE = (ROOT / "docs" / "own-model.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "authors.md").read_text("utf-8")
 RECIPE = """
 [model]
 context = 16
@@ -80,8 +80,8 @@ def test_the_walk_through(tokenizer, installed):
     (work / "text").mkdir()
     for number, ids in enumerate(markov_rows(40, 120, 0) + 300):
         (work / "text" / f"{number:02}.txt").write_text(tokenizer.decode(ids.tolist()), "utf-8")
-    (train, freeze, first_audit), (gate,) = map(str.splitlines, blocks("sh"))
-    (mark,), (api,) = blocks("toml"), blocks("python")
+    (train, freeze, first_audit), (mark,) = blocks("sh")[0].splitlines(), blocks("toml")
+    gate = blocks("sh", (ROOT / "docs" / "maintainers.md").read_text("utf-8"))[0].splitlines()[1]
     claim = blocks("python", (ROOT / "docs" / "own-claims.md").read_text("utf-8"))[0]
 
     def succeeds(command):
@@ -97,12 +97,11 @@ def test_the_walk_through(tokenizer, installed):
     assert "Claim 1" in succeeds(first_audit)
     stored = json.loads((work / "baseline.json").read_text("utf-8"))
     assert {row["id"]: row["verdict"] for row in stored["rows"]}["floor-cpu"] == "not-replicated"
-    assert "0 regressions" in succeeds(gate)
+    assert "Against baseline.json: 0 of " in succeeds(gate.partition("#")[0])
 
     (work / "my_claims").mkdir()
     (work / "my_claims" / "test_queries.py").write_text(claim)
     out = succeeds("cl33 audit --bundle my-model my_claims -k queries")
     assert re.search(r"mine.queries_matter .* PASS", out)
-    (work / "api.py").write_text(api)
-    assert succeeds("python api.py").startswith("[]\n")
+    assert succeeds("python -c \"import cl33.api; print(cl33.api.verify('my-model'))\"") == "[]\n"
     assert "our own small model" in succeeds("cl33 audit -k 'file or frozen-rows'")

@@ -161,6 +161,8 @@ class Controller:
         errors[:] = [one for one in errors if not getattr(one, "cl33_is_told", False)]
         yield  # pytest lists its failed tests first, so that the claims end the run.
         errors[:] = counted
+        if report.comparison:  # The files are written, so the screen can have the whole paths.
+            report.comparison.accept = repeat_command(self.config, self.state.baseline, False)
         terminalreporter.section("claims")
         for line in terminal_lines(report, self.config.get_verbosity() > 0):
             terminalreporter.write_line(line)

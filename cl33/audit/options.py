@@ -9,6 +9,7 @@ from cl33.bundle.outputs import check_outputs
 from cl33.bundle.release import PUBLISHED, REFERENCE
 from cl33.bundle.settings import Settings
 from cl33.errors import AuditError
+from cl33.process import well_formed_device
 from cl33.report.gate import read_baseline
 from cl33.report.schema import Report
 from cl33.runtime.bundle import Bundle
@@ -77,7 +78,7 @@ def open_bundle(config: pytest.Config) -> Bundle:
 def devices(config: pytest.Config) -> list[str]:
     """A device that was asked for must exist. Only the default's CUDA rows are ever skipped."""
     named: list[str] = list(dict.fromkeys(config.option.device or []))
-    if set(named) - {"cpu"}:
+    if set(map(well_formed_device, named)) - {"cpu"}:
         from cl33.measure.devices import available_device
 
         for name in named:

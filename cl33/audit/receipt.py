@@ -114,12 +114,14 @@ def without_local_paths(report: Report, config: pytest.Config, bundle: Bundle) -
     return Report.model_validate(data)
 
 
-def repeat_command(config: pytest.Config, accepting: Report | None = None) -> str:
-    """With `accepting`, it is the command that writes that baseline again."""
+def repeat_command(
+    config: pytest.Config, accepting: Report | None = None, is_stored: bool = True
+) -> str:
+    """With `accepting`, it writes that baseline again. One that is stored names no home folder."""
     option, here = config.option, config.invocation_params.dir
 
     def path(typed: object) -> str:
-        return _quoted_path(str(typed), here)
+        return _quoted_path(str(typed), here) if is_stored else shlex.quote(str(typed))
 
     ours, theirs = [], []
     for word in config.args:

@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint
 from cl33.bundle.folders import is_hidden
 from cl33.bundle.manifest import inside_name
 from cl33.bundle.tree import STEPS, Tree
@@ -45,6 +44,8 @@ def find_weights(tree: Tree, checkpoint: Path | None, probe: Path | None) -> tup
     """Returns the model's file and the probe's. A probe is recognised by its name or its config."""
 
     def is_probe(name: str) -> bool:
+        from cl33.bundle.checkpoints import ARCHITECTURE, read_checkpoint  # It imports torch.
+
         with suppress(AuditError):  # If it is chosen as the model, loading it gives the cause.
             if read_checkpoint(tree.verified(name), name).config.get(ARCHITECTURE) == "Probe":
                 return True

@@ -14,11 +14,12 @@ from cl33.bundle.inputs import reading
 from cl33.bundle.settings import Settings
 from cl33.bundle.tree import File
 from cl33.errors import AuditError, escaped, visible
+from cl33.process import well_formed_device
 
 if TYPE_CHECKING:
     from cl33.runtime.subject import Subject
 
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.", callback=well_formed_device)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run model code that does not match our pins.")

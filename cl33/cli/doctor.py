@@ -15,7 +15,7 @@ from cl33.bundle.privacy import without_folders
 from cl33.bundle.release import REFERENCE, differences_from_pins
 from cl33.cli.common import Adapter, Device, TrustCode, say, settings
 from cl33.cuts import INNER_CUTS
-from cl33.errors import AuditError
+from cl33.errors import AuditError, Unbound
 from cl33.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
@@ -36,14 +36,13 @@ def doctor(
     adapter: Adapter = None,
 ) -> None:
     """Say what an audit would measure, and write one file to send us. No long pass is run."""
+    opened = Bundle.open(bundle, ledger, settings(trust_code, adapter))
+    check_outputs([out])
     from cl33.audit.receipt import versions
-    from cl33.errors import Unbound
     from cl33.foreign.checkup import check_lines, check_up
     from cl33.foreign.draft import draft_adapter
     from cl33.measure.devices import available_device, device_name, precision
 
-    opened = Bundle.open(bundle, ledger, settings(trust_code, adapter))
-    check_outputs([out])
     folders = {opened.tree.folder: "…"}
     machine = {"device": device_name(available_device(device))}
     checkpoints, draft, binds = {}, "", True

@@ -1,15 +1,13 @@
 """The commands that train models."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from platformdirs import user_cache_path
-from pydantic import BaseModel
 
 from cl33 import paths
-from cl33.bundle.files import write_text
+from cl33.bundle.files import read_toml, write_text
 from cl33.bundle.outputs import check_outputs
 from cl33.cli.common import Device, TextColumn, TokenizerName, say
 from cl33.errors import AuditError
@@ -49,17 +47,22 @@ def train(
     ] = False,
 ) -> None:
     """Train a model and its probe, and cut its slices. After a kill, run it again to carry on."""
-    from cl33.train.pipeline import Training
+    from cl33.train.destination import Destination
     from cl33.train.recipe import read_recipe
+    from cl33.train.sources import require_local_files
 
     if tokenizer and Path(tokenizer).exists():  # In a recipe, a path is relative to that file.
         tokenizer = str(Path(tokenizer).absolute())
     changes = {"tokenizer": tokenizer, "design": design, "seed": seed}
     going_on = {"from": start and start.absolute(), "added_tokens": added_tokens or None}
     found = read_recipe(recipe, settings, text_column, **changes, **going_on)
-    work = work or user_cache_path("cl33")
-    training = Training(folder, work, device, replace, save_every, safetensors, say)
-    training.run(found, (settings or recipe).parent)
+    work, home = work or user_cache_path("cl33"), (settings or recipe).parent
+    to = Destination(folder, replace, save_every, safetensors)
+    to.check(found, *work.glob("probe-*"), start=found.start and home / found.start)
+    require_local_files(found.sources, home)
+    from cl33.train.pipeline import Training
+
+    Training(to, work, device, say).run(found, home)
     say(f"next: cl33 freeze {folder}")
 
 
@@ -71,10 +74,17 @@ def controls(
     save: Annotated[Path | None, typer.Option(help="Keep each run here, ready to freeze.")] = None,
 ) -> None:
     """Train R0, R1, R2 and a plain transformer on equal budgets. After a kill, run it again."""
+    from cl33.train.recipe import ControlsRecipe
+    from cl33.train.sources import require_local_files
+    from cl33.train.staging import exclusive
+
+    _check_results(results)
+    require_local_files(read_toml(recipe, ControlsRecipe).sources, recipe.parent)
     from cl33.studies.training_controls import compare_designs
 
-    lock = (work or user_cache_path("cl33")) / "controls"
-    _record(results, lock, lambda: compare_designs(recipe, device, work, say, save))
+    with exclusive((work or user_cache_path("cl33")) / "controls"):
+        found = compare_designs(recipe, device, work, say, save)
+        write_text(results, found.model_dump_json(indent=1) + "\n")
 
 
 def tasks(
@@ -85,19 +95,21 @@ def tasks(
     save: Annotated[Path | None, typer.Option(help="Keep the first navigation model here.")] = None,
 ) -> None:
     """Train tiny models to navigate, recall pairs or look back. After a kill, run it again."""
-    from cl33.studies.tasks import run_tasks
-
-    lock = (work or user_cache_path("cl33")) / "tasks"
-    _record(results, lock, lambda: run_tasks(recipe, device, work, say, save))
-
-
-def _record(results: Path, lock: Path, run: Callable[[], BaseModel]) -> None:
+    from cl33.studies.task_recipe import TaskRecipe
     from cl33.train.staging import exclusive
 
+    _check_results(results)
+    read_toml(recipe, TaskRecipe)
+    from cl33.studies.tasks import run_tasks
+
+    with exclusive((work or user_cache_path("cl33")) / "tasks"):
+        found = run_tasks(recipe, device, work, say, save)
+        write_text(results, found.model_dump_json(indent=1) + "\n")
+
+
+def _check_results(results: Path) -> None:
     if results.suffix != ".json":
         raise AuditError(f"{results}: name a JSON file for the results; a recipe goes in --recipe")
     # Our own results are in the project's manifest, and these commands are how they are remade.
     is_ours = results.resolve().parent == paths.RECIPES.resolve()
     check_outputs([results], may_be_listed=is_ours)
-    with exclusive(lock):
-        write_text(results, run().model_dump_json(indent=1) + "\n")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from cl33.errors import AuditError, first_line
+from cl33.process import well_formed_device
 
 CPU_BATCH_TOKENS = 4096
 # A large model gains nothing from a batch on a CPU, and its attention may hold all its scores.
@@ -22,9 +23,8 @@ GPU_MAX_BATCH_TOKENS = 32768
 
 def available_device(name: str) -> torch.device:
     """Returns the device, or says in one line why torch cannot compute on it."""
-    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name):
-        raise AuditError(f"--device {name}: give cpu, cuda or cuda:N")
-    if name != "cpu" and (problem := _gpu_problem(int(name.partition(":")[2] or 0))):
+    kind, _, index = well_formed_device(name).partition(":")
+    if kind == "cuda" and (problem := _gpu_problem(int(index or 0))):
         raise AuditError(f"--device {name}: {problem}")
     return torch.device(name)
 

@@ -6,14 +6,12 @@ from typing import Any
 import tomlkit
 
 from cl33 import paths
-from cl33.bundle.checkpoints import ARCHITECTURE, read_model
 from cl33.bundle.contents import slice_file
 from cl33.bundle.files import read_text
 from cl33.bundle.release import folder_name
 from cl33.bundle.slices import read_slice
 from cl33.bundle.tree import File, Tree
 from cl33.catalogue import STUDIES, claim_or_default
-from cl33.foreign.witness.code import code_files
 from cl33.models.config import MEMORY_CUTS
 
 TEMPLATE = paths.RECIPES / "ledger.toml"
@@ -25,6 +23,10 @@ EACH_SOURCE = "each source"
 
 
 def new_ledger(tree: Tree, checkpoint: str, with_studies: bool) -> Any:
+    # These import torch, which a refusal of the folder does not need.
+    from cl33.bundle.checkpoints import ARCHITECTURE, read_model
+    from cl33.foreign.witness.code import code_files
+
     assert tree.folder
     document: Any = tomlkit.parse(read_text(TEMPLATE))
     document["name"] = folder_name(tree.folder)

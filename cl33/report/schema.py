@@ -186,7 +186,7 @@ class Omitted(BaseModel):
 
 
 class ClaimSummary(BaseModel):
-    """One claim's verdict, derived from its results by the rule in docs/ci.md."""
+    """One claim's verdict, derived from its results by the rule in docs/reviewers.md."""
 
     claim: str = Field(description='"Claim 1", "Claim 2", "§3.2" and so on.')
     statement: str

@@ -221,9 +221,10 @@ def outcome(report: Report) -> str:
     count = Counter(row.verdict for row in report.rows)
     found = [f"{counted(count['fail'], 'test')} failed"] * bool(count["fail"])
     found += [f"{counted(count['error'], 'test')} could not measure"] * bool(count["error"])
-    if not report.ok:
-        cause = ", and ".join(found) or counted(len(report.problems), "problem")
-        return f"The run did not pass: {cause}."
+    if report.problems:
+        found.append(f"{counted(len(report.problems), 'check')} of the whole run failed")
+    if found:
+        return f"The run did not pass: {', and '.join(found)}."
     if report.preview:
         return "PREVIEW: these figures are of a few rows. Run without --quick."
     verdicts = {one.verdict for one in report.summary}

@@ -8,13 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cl33.studies.task_recipe import KEYS
+
 # The cube's 24 rotations are the permutations of its four diagonals. The moves are a quarter turn
 # about a face, and a third of a turn about a corner either way. They do not commute.
 MOVES = ((1, 2, 3, 0), (1, 2, 0, 3), (2, 0, 1, 3))
 PLACES = tuple(permutations(range(4)))
 NAVIGATION_VOCABULARY = len(MOVES) * len(PLACES)
 
-KEYS = VALUES = FILLERS = 16
+VALUES = FILLERS = KEYS
 RECALL_VOCABULARY = KEYS + VALUES + FILLERS
 UNSCORED = -100
 

@@ -4,17 +4,16 @@ import hashlib
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from platformdirs import user_cache_path
-from pydantic import BaseModel, Field
 from torch import Tensor
 
 from cl33.bundle.checkpoints import ARCHITECTURE, save_checkpoint
-from cl33.bundle.files import Section, read_toml, replacing, validate
+from cl33.bundle.files import read_toml, replacing, validate
 from cl33.bundle.manifest import sha256
 from cl33.bundle.slices import Slice
 from cl33.bundle.tree import File, Tree
@@ -22,61 +21,19 @@ from cl33.cuts import INNER_CUTS
 from cl33.errors import AuditError
 from cl33.measure.devices import available_device, device_name, use_true_fp32
 from cl33.models import designs
-from cl33.models.config import MEMORY_CUTS, Design, LMConfig, Size
+from cl33.models.config import MEMORY_CUTS, LMConfig
 from cl33.runtime.subject import Subject
 from cl33.studies import task_data
+from cl33.studies.task_recipe import AnyTask, Lookback, Navigation, Recall, Task, TaskRecipe
 from cl33.studies.task_results import TaskModel, TaskResults, TaskRun
 from cl33.text.slice_making import FROZEN
 from cl33.train import staging
-from cl33.train.lm import CHECKPOINT
+from cl33.train.destination import CHECKPOINT
 from cl33.train.loop import fit, step_seed
-from cl33.train.recipe import Optimiser
 
 # Training draws its seeds from `step_seed`, which gives only 32 bits, so this one is unseen.
 TEST_SEED = 1 << 40
 FROZEN_ROWS = 24
-
-Sizes = Annotated[list[Size], Field(min_length=1)]
-
-
-class Variant(BaseModel, extra="allow"):
-    """A design. Any other key changes a setting of the task's model."""
-
-    design: Design = "whole"
-
-
-class Task(Optimiser):
-    steps: Size
-    rows: Size
-    test_rows: Size
-    model: dict[str, Any]
-    models: Annotated[dict[str, Variant], Field(min_length=1)]
-
-
-class Navigation(Task):
-    moves: Size
-    test_moves: Sizes
-
-
-class Recall(Task):
-    pairs: list[Annotated[Size, Field(le=task_data.KEYS)]]
-    gaps: Sizes
-    test_gaps: Sizes
-
-
-class Lookback(Task):
-    steps_back: Size
-
-
-AnyTask = Navigation | Recall | Lookback
-
-
-class TaskRecipe(Section):
-    format: Literal[1] = 1
-    seeds: Size = 3
-    navigation: Navigation | None = None
-    recall: Recall | None = None
-    lookback: Lookback | None = None
 
 
 def run_tasks(

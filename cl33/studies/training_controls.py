@@ -22,7 +22,8 @@ from cl33.runtime.subject import Subject
 from cl33.text.slice_making import FROZEN, spread_rows
 from cl33.train import staging
 from cl33.train.corpus import Corpus
-from cl33.train.lm import CHECKPOINT, fit_lm, save_lm
+from cl33.train.destination import CHECKPOINT
+from cl33.train.lm import fit_lm, save_lm
 from cl33.train.recipe import ControlsRecipe
 from cl33.train.state import state_file
 

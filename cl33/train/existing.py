@@ -39,7 +39,8 @@ from cl33.text.tokenizer import (
     tokenizer_files,
 )
 from cl33.text.windows import started_windows
-from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
+from cl33.train.destination import PROBE
+from cl33.train.probe import probe_text, save_probe, train_probe
 from cl33.train.recipe import ProbeTraining
 
 PROBE_RECORDS = 500_000  # They take 1.4 GB at the published width.

@@ -25,8 +25,6 @@ from cl33.train.sampled_softmax import SampledSoftmax
 from cl33.train.start import load_grown
 from cl33.train.state import origin
 
-CHECKPOINT = "lm.pt"
-
 Model = OperatorLM | PlainLM
 
 

@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import re
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,31 +12,28 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from cl33.bundle.checkpoints import ARCHITECTURE, TEMPLATE_KEY, read_checkpoint
+from cl33.bundle.checkpoints import TEMPLATE_KEY
 from cl33.bundle.files import write_text
-from cl33.bundle.inputs import guarded_run, is_input, overwritten
+from cl33.bundle.inputs import is_input, overwritten
 from cl33.bundle.slices import Slice, read_slice
-from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_CONFIG, TOKENIZER_FILE, File
+from cl33.bundle.tree import CONFIG_FILE, STEPS, TOKENIZER_FILE, File
 from cl33.cuts import OPS_OFF
-from cl33.errors import AuditError
 from cl33.measure.devices import available_device, use_true_fp32
 from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import chat_template, tokenizer_for
 from cl33.text.chat import TEMPLATE
-from cl33.text.slice_making import FROZEN, HELDOUT, cut_slices, spread_rows, write_slices
+from cl33.text.slice_making import HELDOUT, cut_slices, spread_rows, write_slices
 from cl33.text.tokenizer import load_tokenizer, with_tokens
 from cl33.train import staging
 from cl33.train.corpus import Corpus, recipe_tokenizer, shuffled_rows
-from cl33.train.lm import CHECKPOINT, Model, reopened, train_lm, write_lm
-from cl33.train.probe import PROBE, probe_text, save_probe, train_probe
+from cl33.train.destination import Destination
+from cl33.train.lm import Model, reopened, train_lm, write_lm
+from cl33.train.probe import probe_text, save_probe, train_probe
 from cl33.train.recipe import Recipe
 from cl33.train.stages import Stage, plan_stages
 from cl33.train.start import open_start
 from cl33.train.state import lm_state_file, state_file
 
-FILES = (CHECKPOINT, PROBE, FROZEN, HELDOUT)
-SAFE_FILES = ("model.safetensors", "probe.safetensors", FROZEN, HELDOUT, CONFIG_FILE)
-STEP_FILE = re.compile(r"step-\d{6,}\.(pt|safetensors)")
 TUNING_ROWS = 4  # This many rows are scored from each source.
 
 
@@ -46,26 +41,17 @@ TUNING_ROWS = 4  # This many rows are scored from each source.
 class Training:
     """`work` keeps downloads and resumable state, so a killed run resumes when started again."""
 
-    folder: Path
+    to: Destination
     work: Path
     device: str = "cpu"
-    replace: bool = False
-    save_every: int | None = None
-    safetensors: bool = False
     say: Callable[[str], None] = print
 
     def run(self, recipe: Recipe, recipe_folder: Path) -> None:
-        # Tokenising takes a while, so the output folder is checked before it as well as after.
-        path = recipe.start and recipe_folder / recipe.start
-        in_the_way = (self.folder / name for name in _files_of_earlier_training(self.folder))
-        if path and path.resolve() in map(Path.resolve, in_the_way):
-            raise AuditError(f"{path}: would be overwritten; name another folder to train into")
-        self._check_folder(recipe, *self.work.glob("probe-*"))
         available_device(self.device)
         use_true_fp32()
         start = None
-        if path:
-            start, recipe = open_start(path, recipe)
+        if recipe.start:
+            start, recipe = open_start(recipe_folder / recipe.start, recipe)
         tokenizer = _tokenizer(recipe, recipe_folder, start)
         corpus = Corpus.build(recipe, recipe_folder, self.work / "packages", tokenizer)
         recipe = recipe if start else corpus.fitted(recipe)
@@ -75,56 +61,31 @@ class Training:
         # Runs that train the same LM share files in the work folder, so they take turns.
         with staging.exclusive(lm_state_file(recipe, corpus, self.work)):
             staged = self._train(recipe, corpus, start)
-            earlier = self._check_folder(recipe, staged)
-            names = [*self._names(recipe), *([TOKENIZER_FILE] if tokenizer else [])]
-            if lost := [name for name in earlier - set(names) if is_input(self.folder / name)]:
-                raise overwritten(self.folder / lost[0])
-            staging.copy_out(staged, self.folder, names)
+            earlier, folder = self.to.check(recipe, staged), self.to.folder
+            names = [*self.to.names(recipe), *([TOKENIZER_FILE] if tokenizer else [])]
+            if lost := [name for name in earlier - set(names) if is_input(folder / name)]:
+                raise overwritten(folder / lost[0])
+            staging.copy_out(staged, folder, names)
             for name in earlier - set(names):
-                (self.folder / name).unlink()
+                (folder / name).unlink()
             shutil.rmtree(staged, ignore_errors=True)
-
-    def _names(self, recipe: Recipe) -> list[str]:
-        """Returns this run's files but the tokenizer. The LM comes first and the probe second."""
-        return [*(SAFE_FILES if self.safetensors else FILES), *self._step_names(recipe).values()]
-
-    def _step_names(self, recipe: Recipe) -> dict[int, str]:
-        steps = range(self.save_every, recipe.steps, self.save_every) if self.save_every else ()
-        return {step: f"{STEPS}/step-{step:06}{self._suffix}" for step in steps}
-
-    @property
-    def _suffix(self) -> str:
-        return ".safetensors" if self.safetensors else ".pt"
-
-    def _check_folder(self, recipe: Recipe, *staged: Path) -> set[str]:
-        """Refuses to lose a file, and returns the files that an earlier training wrote."""
-        earlier = _files_of_earlier_training(self.folder)
-        # These would be read as part of the new bundle, even if this run does not write them.
-        in_the_way = {*self._names(recipe), *FILES, TOKENIZER_FILE, TOKENIZER_CONFIG} - earlier
-        if not self.replace:
-            ordered = sorted(earlier, key=lambda name: (name != CHECKPOINT, name))
-            cure = "pass --replace to train over it"
-            staging.refuse_to_overwrite(self.folder, ordered, staged, cure)
-        cure = "no earlier training wrote it, so move it away or name another folder"
-        staging.refuse_to_overwrite(self.folder, sorted(in_the_way), staged, cure)
-        return earlier
 
     def _train(self, recipe: Recipe, corpus: Corpus, start: Subject | None) -> Path:
         """Makes all of the bundle's files in a staging folder, and returns that folder."""
-        context, (lm_name, probe_name, *_) = recipe.model.context, self._names(recipe)
+        context, (lm_name, probe_name, *_) = recipe.model.context, self.to.names(recipe)
         streams = {name: split.held_out for name, split in corpus.splits.items()}
         frozen, tests = cut_slices(streams, context, recipe.slices.frozen, recipe.slices.heldout)
         test_rows = Slice(HELDOUT, np.concatenate(list(tests.values())).astype(np.int32))
         text = probe_text(corpus.train, test_rows, "the training text", self.say)
         rows = shuffled_rows(text, 0, recipe.probe.rows, min(context, len(text) // 2), recipe.seed)
-        saving = f"{self.save_every}{self._suffix}" if self.save_every else ""
+        saving = f"{self.to.save_every}{self.to.suffix}" if self.to.save_every else ""
         source = start and start.weights.source
         digest = source.sha256 if isinstance(source, File) else ""
         stages = plan_stages(recipe, corpus, self.work, saving, digest)
         variant = stages[-1].state.name + hashlib.sha256(rows.numpy().tobytes()).hexdigest()
         probe_state = state_file("probe", recipe, corpus, self.work, variant)
         staged = staging.folder_of(probe_state)
-        self._check_folder(recipe, staged)
+        self.to.check(recipe, staged)
         write_slices(staged, frozen, tests)
 
         subject = self._train_lm(recipe, corpus, start, stages, staged / lm_name)
@@ -139,7 +100,7 @@ class Training:
         self, recipe: Recipe, corpus: Corpus, start: Subject | None, stages: list[Stage], path: Path
     ) -> Subject:
         weights = start.weights.modules.state_dict() if start else None
-        template, steps = start and chat_template(start.weights), self._step_names(recipe)
+        template, steps = start and chat_template(start.weights), self.to.step_names(recipe)
         tokens = [count for stage in stages for count in stage.tokens]
         done, device = 0, torch.device(self.device)
 
@@ -164,7 +125,7 @@ class Training:
             write(path, model, done)
             subject = reopened(path, corpus, self.device)
             checkpoint = subject.weights.checkpoint
-            if self.safetensors:
+            if self.to.safetensors:
                 config = json.dumps(checkpoint.config, indent=1) + "\n"
                 write_text(path.with_name(CONFIG_FILE), config)
             sizes = f"{checkpoint.parameters:,} parameters, {sum(stage.tokens):,} tokens"
@@ -181,22 +142,6 @@ def _tokenizer(recipe: Recipe, recipe_folder: Path, start: Subject | None) -> To
     if recipe.added_tokens:
         return with_tokens(whole or load_tokenizer(), recipe.added_tokens)
     return own
-
-
-def _files_of_earlier_training(folder: Path) -> set[str]:
-    """Recognises our checkpoints by their names and contents, and the other files by the LM."""
-    steps = (path.name for path in folder.glob(f"{STEPS}/*") if STEP_FILE.fullmatch(path.name))
-    found = set()
-    for name in (*FILES[:2], *SAFE_FILES[:2], *(f"{STEPS}/{step}" for step in steps)):
-        with suppress(OSError, AuditError), guarded_run():  # This look makes no input of it.
-            checkpoint = read_checkpoint(folder / name, name)
-            if ARCHITECTURE in checkpoint.config:
-                found.add(name)
-                for files in (FILES, SAFE_FILES):
-                    if name == files[0]:
-                        found.update(files[2:])
-                        found.update([TOKENIZER_FILE] if "tokenizer" in checkpoint.metadata else [])
-    return {name for name in found if (folder / name).exists()}
 
 
 def _tuning_figures(subject: Subject, recipe: Recipe, corpus: Corpus) -> str:

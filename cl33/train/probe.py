@@ -16,11 +16,11 @@ from cl33.models.config import ProbeConfig
 from cl33.oplm.probe import Probe
 from cl33.progress import progress
 from cl33.runtime.subject import Subject
+from cl33.train.destination import PROBE
 from cl33.train.loop import fit, step_seed
 from cl33.train.recipe import ProbeTraining
 from cl33.train.sampled_softmax import SampledSoftmax
 
-PROBE = "probe.pt"
 CAPTURE_TOKENS = 4096
 
 

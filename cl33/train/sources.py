@@ -30,15 +30,25 @@ def documents(source: Source, recipe_folder: Path, packages: Path) -> list[str]:
     return [text for text in texts if text.strip()]
 
 
-def _read_files(source: Source, recipe_folder: Path, packages: Path) -> Iterable[Iterable[str]]:
-    local = source.folder or source.file
-    root = recipe_folder / local if local else _unpacked(source, packages)
+def require_local_files(sources: Iterable[Source], recipe_folder: Path) -> None:
+    for source in sources:
+        if local := source.folder or source.file:
+            _files(source, recipe_folder / local)
+
+
+def _files(source: Source, root: Path) -> list[Path]:
     if not root.exists():
         raise AuditError(f"{root}: no such file or folder, for source {source.name}")
     paths = [root] if root.is_file() else find_documents(root, source.files)
     if not paths:
         wanted = source.files.replace(TEXT_FILES, "*.txt, *.md, *.jsonl, *.csv or *.parquet")
         raise AuditError(f"{root}: source {source.name} has no file that matches {wanted}")
+    return paths
+
+
+def _read_files(source: Source, recipe_folder: Path, packages: Path) -> Iterable[Iterable[str]]:
+    local = source.folder or source.file
+    paths = _files(source, recipe_folder / local if local else _unpacked(source, packages))
     # A pattern may match a tree of source code, whose .json files are plain text, not tables.
     has_tables = source.files == TEXT_FILES or source.text_column or all(map(is_table, paths))
     if source.reader == "text" and has_tables:

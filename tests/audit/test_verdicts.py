@@ -102,12 +102,18 @@ CASES = [
     ),
     stated("2.0", {"caution_above": 2, "reason": "a jump"}, "reported", caution=""),
     stated(
-        "measured(2.1, 'odd')", {"caution_above": 2, "reason": "high"}, "reported", caution="odd; high",
+        "measured(2.1, 'odd')",
+{"caution_above": 2, "reason": "high"},
+"reported",
+caution="odd; high",
     ),
     stated("rate(7)", {}, "reported", caution="too few rows for an interval: 7, and it takes 8"),
     stated("rate(8)", {"at_least": 0.01}, "pass", caution=""),
     stated(
-        "rate(8)", {"at_least": 0.3}, "pass", caution="the floor of 0.3 lies inside the 95 % interval",
+        "rate(8)",
+{"at_least": 0.3},
+"pass",
+caution="the floor of 0.3 lies inside the 95 % interval",
     ),
     # A range that holds every value is no pass.
     stated("figure(0.9, 'rate')", {"at_least": 0}, "reported", cannot_fail=True),

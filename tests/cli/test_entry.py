@@ -6,6 +6,7 @@ import sys
 
 from cl33 import __version__
 from cl33.bundle.manifest import format_manifest
+from cl33.cli import GROUPS
 from tests.support import ROOT, audit, cl33, ledger_of
 
 
@@ -72,3 +73,64 @@ def test_an_audit_of_our_own_model_imports_only_these_folders(tiny):
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     folders = {"audit", "bundle", "cli", "measure", "models", "oplm", "report", "runtime"}
     assert "Claim 2" in out and set(out.splitlines()[-1].split()) == folders
+
+
+MISTAKES = {
+    "audit": ["--bundle nowhere", "--baseline nowhere.json", "--device tpu"],
+    "claims": ["--bundle nowhere"],
+    "report": ["nowhere.json"],
+    "fetch": ["full/notes.txt"],
+    "verify": ["full"],
+    "doctor": ["--bundle nowhere", "--out full"],
+    "train": ["nowhere.toml out", "full/bad.toml out", "nowhere.txt out", "full full/notes.txt"],
+    "freeze": ["nowhere", "full", "full --heldout-text nowhere.txt"],
+    "manifest": ["nowhere"],
+    "export": ["reference full", "nowhere out"],
+    "bottleneck": ["--ckpt nowhere.pt", "--slice nowhere.npy", "--device tpu"],
+    "readout": ["", "--heldout nowhere.npz"],
+    "perplexity": ["--model nowhere.pt", "--model x --text-file nowhere.txt"],
+    "generate": ["Hi --cut nothing", "Hi --ckpt nowhere.pt"],
+    "lens": ["--text Hi --ckpt nowhere.pt"],
+    "compare": ["nowhere reference", "reference reference --html full"],
+    "controls": ["out.txt", "out.json --recipe full/bad.toml"],
+    "tasks": ["out.txt", "out.json --recipe full/bad.toml"],
+    "bench": ["--ckpt nowhere.pt", "--device tpu"],
+}
+
+
+def test_every_command_refuses_a_plain_mistake_before_it_imports_torch(tmp_path):
+    assert MISTAKES.keys() == {one.__name__ for group in GROUPS.values() for one in group}
+    (tmp_path / "full").mkdir()
+    (tmp_path / "full/notes.txt").write_text("mine")
+    (tmp_path / "full/bad.toml").write_text("seeds = [")
+    script = (
+        "import sys\nfrom cl33.cli import main\n"
+        "for line in sys.argv[1:]:\n"
+        "    try: main(line.split())\n"
+        "    except SystemExit as end: assert end.code and 'torch' not in sys.modules, line"
+    )
+    lines = [f"{name} {words}" for name, mistakes in MISTAKES.items() for words in mistakes]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", script, *lines]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "Usage" not in done.stderr, done.stderr
+
+
+def test_threads_wait_without_spinning_unless_the_user_says_otherwise(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    cl33("--version")
+    assert os.environ["OMP_WAIT_POLICY"] == "PASSIVE"
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    cl33("--version")
+    assert os.environ["OMP_WAIT_POLICY"] == "ACTIVE"
+
+
+def test_python_still_collects_its_garbage_at_exit():
+    """Libraries such as triton report each object that is left, after the summary."""
+    script = (
+        "import gc\nfrom cl33.cli import main\n"
+        "class Cycle:\n    def __del__(self): print('collected')\n"
+        "gc.disable(); one = Cycle(); one.itself = one; del one; main(['--version'])"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [f"cl33 {__version__}", "collected"]

@@ -171,6 +171,25 @@ def test_a_large_slice_is_proved_on_one_batch_of_whole_rows(foreign, monkeypatch
     )
 
 
+def test_the_rows_of_a_proof_are_not_scored_again(foreign, monkeypatch):
+    monkeypatch.setattr(scripts, "SMALL_SLICE", 0)
+    frozen, heldout = edited(foreign, (SCRIPT, "rows.split(1)", "rows.split(2)"))
+    frozen.require_assumptions(), heldout.require_assumptions(of_probe=True)
+    runner, rows = frozen.model.runner, []
+
+    def counting(run):
+        return lambda ids, *watcher: rows.extend(ids) or run(ids, *watcher)
+
+    for name in ("logits", "watched"):
+        monkeypatch.setattr(runner, name, counting(getattr(runner, name)))
+    ratio = frozen.ratio("ops_off")
+    assert len(rows) == 2 * (len(frozen.ids) - 2)
+    assert ratio == pytest.approx(frozen.ratio(lambda one: one._replace(Bs=0 * one.Bs)), 1e-6)
+    rows.clear()
+    heldout.decode()
+    assert 0 < len(rows) < len(heldout.ids)
+
+
 def test_a_random_model_gets_no_verdict_on_its_structure(foreign):
     subject = edited(foreign, (MODEL, HEAD, f"F.dropout({HEAD}, 0.1)"))[0]
     with pytest.raises(AuditError, match="not repeatable"):

@@ -65,7 +65,7 @@ def made(tmp_path_factory):
     lines = (json.dumps({"text": " ".join(words[walk])}) for walk in walks)
     (work / "corpus.jsonl").write_text("\n".join(lines))
     page = (ROOT / "docs" / "authors.md").read_text("utf-8")
-    freeze, export, *_ = re.findall(r"```sh\n(.*?)```", page, re.S)[0].splitlines()
+    freeze, export, *_ = re.findall(r"```sh\n(.*?)```", page, re.S)[1].splitlines()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(work)
         patch.setenv("XDG_CACHE_HOME", str(work / "cache"))
@@ -181,7 +181,7 @@ def test_the_second_round_replaces_the_first_release_and_nothing_else(made, tmp_
     shutil.copy("recipe.toml", "more.toml")
     rewrite(work / "more.toml", 'tokenizer = "tokenizer.json"', "")
     page = (ROOT / "docs" / "authors.md").read_text("utf-8")
-    for line in re.findall(r"```sh\n(.*?)```", page, re.S)[1].splitlines():
+    for line in re.findall(r"```sh\n(.*?)```", page, re.S)[2].splitlines():
         program, *words = shlex.split(line, comments=True)
         done = cl33(*words).code if program == "cl33" else subprocess.call([program, *words])
         assert done == 0, line

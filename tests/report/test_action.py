@@ -67,7 +67,7 @@ def test_a_misspelt_switch_is_not_taken_for_false(tmp_path):
 
 
 def test_the_documented_example_has_ten_lines_and_only_known_inputs():
-    text = (ROOT / "docs" / "authors.md").read_text("utf-8")
+    text = (ROOT / "docs" / "maintainers.md").read_text("utf-8")
     example = text.partition("```yaml\n")[2].partition("```")[0]
     given = yaml.safe_load(example)["jobs"]["audit"]["steps"][-1]["with"]
     assert len(example.splitlines()) <= 10 and "bundle" in given

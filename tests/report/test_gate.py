@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import shutil
 import xml.etree.ElementTree as xml
 
@@ -35,9 +37,8 @@ def regression(result, key):
 
 def test_the_same_run_passes_with_another_batch_size_and_new_rows(mine, baseline):
     result = gated(mine, baseline, "--batch-rows=3", "-m", "")
-    assert (
-        result.code == 0 and "0 regressions" in result.out and "eta_off-cpu: new row" in result.out
-    )
+    assert result.code == 0 and "Against baseline.json: 0 of " in result.out
+    assert "eta_off-cpu: new row" in result.out and "To accept" not in result.out
 
 
 def test_the_report_is_stable(mine, earlier):
@@ -53,6 +54,32 @@ def test_a_figure_that_moves_is_a_regression_even_above_its_floor(mine, baseline
     assert result.code == 1 and result.rows["floor"]["verdict"] == "fail"
     line = regression(result, "floor")
     assert "× → " in line and "drift tolerance" in line and "sha256 of lm.pt" in result.out
+
+
+def test_what_moved_is_shown_apart_with_a_command_that_accepts_it(mine, baseline, earlier):
+    with checkpoint_of(mine / "lm.pt") as saved:
+        saved["model_state"]["readout.norm.weight"] *= 0.8
+    assert cl33("freeze", mine).code == 0
+    result = gated(mine, baseline)
+    claims, _, gate = result.out.rpartition("= claims =")[2].partition("Against baseline.json: ")
+    was = next(row["measured"] for row in json.loads(earlier)["rows"] if row["key"] == "native")
+    cells = re.search(r"perplexity, intact +(\S+) +(\S+) +±0.1 %", gate).groups()
+    assert [*map(float, cells)] == pytest.approx([was, result.rows["native"]["measured"]], 1e-3)
+    assert re.search(r"was +now +allowed", gate) and "FAILED" not in claims
+
+    command = re.search(r"To accept them: cl33 (.*)", gate)[1]
+    assert cl33(*shlex.split(command)).code == 0 and gated(mine, baseline).code == 0
+
+
+def test_a_folder_named_like_a_home_keeps_its_id(mine, tmp_path):
+    for name in ("docs/users/ann/a.md", "home/bob/a.md"):
+        (mine / name).parent.mkdir(parents=True)
+        (mine / name).write_text("text")
+    rehash(mine)
+    selection = ("--device=cpu", "-k", "file or native")
+    (path := tmp_path / "b.json").write_text(json.dumps(audit(mine, *selection).report))
+    result = audit(mine, *selection, "--baseline", path)
+    assert result.code == 0 and "file-docs/users/ann/a.md" in result.rows
 
 
 @pytest.mark.parametrize(
@@ -140,7 +167,7 @@ def test_each_regression_is_one_failure_in_junit_and_in_pytests_tally(mine, base
     said = [one.find(".//property[@name='verdict']") for one in failed.values()]
     assert [one.get("value") for one in said if one is not None] == ["fail", "fail"]
     assert result.code == 1 and "3 failed" in result.out.splitlines()[-1]
-    assert "Baseline: 3 regressions" in result.out
+    assert "2 tests failed, and 1 check of the whole run failed" in result.out
 
 
 @pytest.mark.parametrize("selection", ["nothing_has_this_name", "file", "eta_off"])

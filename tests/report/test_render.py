@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 
 from tests.support import ROOT, arrays_of, audit, cl33, ledger_of
 
@@ -38,7 +40,9 @@ def test_names_stay_text_everywhere(rendered):
     assert "\x1b" not in result.out and "<script>" in result.out
     assert len(list(xml.parse(out / "junit.xml").iter("testcase"))) > 50
     markdown = (out / "t.md").read_text("utf-8")
-    assert "<script>" not in markdown and "[a](" not in markdown and "@me" not in markdown
+    shown = MarkdownIt("commonmark").enable("table").render(markdown)
+    assert "<script" not in shown and "<a " not in shown and "&lt;script&gt;" in shown
+    assert "@me" not in re.sub(r"(?s)<code>.*?</code>", "", shown)
     for section in markdown.split("<details><summary>"):
         lines = [line for line in section.splitlines() if line.startswith("|")]
         bars = {line.replace("\\|", "").count("|") for line in lines}
@@ -89,7 +93,10 @@ def test_a_receipt_renders_again_without_torch(rendered):
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments], cwd=ROOT, capture_output=True
     )
-    assert done.returncode == 0 and done.stdout.decode() in result.out
+    assert done.returncode == 0
+    assert all(
+        part in result.out for part in done.stdout.decode().split("\n\n") if "xxx" not in part
+    )
     assert (out / "again.html").read_bytes() == (out / "p.html").read_bytes()
 
 
@@ -114,14 +121,13 @@ def test_the_page_in_a_browser(rendered, browser, width, media):
     assert not events and page.locator("script, img, a").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.locator("figure svg").count() == 7 and page.locator(".miss").count() > 0
-    assert "<script>alert(1)</script>" in page.text_content("section >> nth=1")
-    assert page.locator(".summary").bounding_box()["y"] < 400
-    first_claim = page.locator("section").first
+    assert "<script>alert(1)</script>" in page.text_content("details >> nth=1")
+    assert page.locator(".badge").first.bounding_box()["y"] < 400
+    first_claim = page.locator("details").first
     assert "Claim 1" in first_claim.inner_text() and first_claim.locator("svg").count() == 2
-    digest = page.get_by_text(rendered[1].report["bundle"]["files"]["lm.pt"])
-    assert digest.count() == 1 and (media == "print" or not digest.is_visible())
-    heights = page.eval_on_selector_all("td small", "notes => notes.map(one => one.offsetHeight)")
-    assert max(heights) < 80  # no note is squeezed into a narrow column
+    assert page.get_by_text(rendered[1].report["bundle"]["files"]["lm.pt"]).first.is_visible()
+    heights = page.eval_on_selector_all("td", "cells => cells.map(one => one.offsetHeight)")
+    assert max(heights) < 160  # No cell is squeezed into a narrow column.
     assert "says nothing about the paper's weights" in page.inner_text("body > p >> nth=0")
     page.close()
 
@@ -132,10 +138,24 @@ def test_a_report_names_the_paper_of_its_ledger_and_heads_no_page_with_another(m
         result = audit(mine, "--device=cpu", "-k", "swap", *outputs)
         return result, *((tmp_path / name).read_text("utf-8") for name in ("p.html", "r.md"))
 
-    for text in rendered()[1:]:
-        assert text.index("only path") < text.index("The claims tested here are those that G. Suth")
+    result, page, _ = rendered()
+    assert "says nothing about the paper's" in result.out and "those that G. Sutherland" in page
     with ledger_of(mine) as ledger:
         ledger["paper"] = {"title": "My <b>Paper", "author": "A. Author"}
     result, *texts = rendered()
     assert "Paper: A. Author, My <b>Paper." in result.out and not result.report["coverage"]
+    assert all("says nothing" not in text for text in (result.out, *texts))
     assert all("My &lt;b&gt;Paper" in text and "Sutherland" not in text for text in texts)
+
+
+def test_the_markdown_opens_with_about_30_lines_and_folds_the_rest(rendered):
+    opening, _, rest = (rendered[0] / "t.md").read_text("utf-8").partition("<details>")
+    assert len([line for line in opening.splitlines() if line]) <= 32
+    assert "Claim 1" in opening and "To repeat the run" in opening
+    assert re.fullmatch(r"(<details>((?!<details>).)*</details>\s*)+", "<details>" + rest, re.S)
+
+
+def test_the_listing_and_the_audit_give_one_allowance(tiny):
+    listed, audited = cl33("claims", "--bundle", tiny), audit(tiny, "-v", "-k", "native")
+    row = audited.rows["native"]
+    assert all(f"{row['low']:.7g} to {row['high']:.7g}" in one.out for one in (listed, audited))

@@ -28,7 +28,8 @@ def test_figures_are_the_papers_only_in_the_ledger_that_we_ship(tmp_path):
     report = published()
     report["bundle"]["is_published_ledger"] = False
     lines = lines_of(shown(report, tmp_path, "-v"))
-    assert "not the one that we ship" in lines[0] and not any("paper 0" in one for one in lines)
+    assert "is not the one that we ship" in " ".join(lines)
+    assert not any("paper 0" in one for one in lines)
     assert "top-1, wikipedia 0.82 stated 0.820" in lines
 
 

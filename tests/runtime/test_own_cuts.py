@@ -207,3 +207,30 @@ def test_a_plain_model_has_no_record_and_must_match_its_pins(example, tmp_path):
         row = audit(folder, "-k", "size").rows["size"]
         assert row["verdict"] == "error" and cause in row["detail"]
     assert f"at {pins['revision']}" in cl33("freeze", folder).out
+
+
+def test_a_plain_models_report_has_only_what_its_ledger_claims(example):
+    summary = example.out.rpartition("= claims =")[2]
+    assert "Ablation" in summary and "2290a62" in summary
+    assert not any(word in summary for word in ("Claim 1", "Claim 2", "paper's", "unpinned"))
+
+
+@torch.no_grad()
+def test_the_docs_metric_on_all_of_a_text_for_a_hub_model(example, tmp_path):
+    (folder := tmp_path / "plain").mkdir()
+    ledger = (EXAMPLE / "ledger.toml").read_text().partition("[rows.first-mlp")[0]
+    (folder / "ledger.toml").write_text(ledger)
+    words = np.random.default_rng(0).choice([" the", " cat", " sat"], 32 * 9 + 1)
+    (tmp_path / "text.txt").write_text("".join(words))
+    done = cl33("freeze", folder, "--heldout-text", tmp_path / "text.txt", "--context", 32)
+    assert done.code == 0 and "288 of 290 tokens" in done.out
+    assert np.load(folder / "frozen.npy").shape == (9, 33)
+
+    section = (ROOT / "docs/own-claims.md").read_text("utf-8").partition("## A metric")[2]
+    (tmp_path / "test_late.py").write_text(section.split("```")[1].removeprefix("python"))
+    row = audit(folder, tmp_path / "test_late.py", "-k", "late_loss").rows["mine.late_loss"]
+    ids = torch.from_numpy(np.load(folder / "frozen.npy")).long()[:2]
+    labels = ids.where(torch.arange(33) > 16, -100)
+    network = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    assert row["verdict"] == "pass"
+    assert row["measured"] == pytest.approx(network(ids, labels=labels).loss.item(), 1e-4)

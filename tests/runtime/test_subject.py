@@ -8,7 +8,7 @@ from cl33.measure import backend
 from cl33.models.designs import OperatorLM
 from cl33.runtime import passes
 from cl33.studies import yardsticks
-from tests.support import checkpoint_of, rehash, through_its_parts
+from tests.support import audit, checkpoint_of, rehash, through_its_parts
 
 
 @pytest.fixture
@@ -116,3 +116,17 @@ def test_another_model_scores_a_slice_only_if_its_ids_are_the_same_tokens(tiny, 
     assert their_ratio(words) == ours.ratio("ops_off")
     with pytest.raises(Unsupported, match="the slice has ids that"):
         their_ratio({word.upper(): token for word, token in words.items()})
+
+
+def test_claim_1_takes_the_same_passes_in_any_order_and_selection(tiny, emitted):
+    def rows_emitted(*keys):
+        chosen = [next(node for node in nodes if f"-{key}-" in node) for key in keys]
+        emitted.clear()
+        assert audit(tiny, "--device=cpu", *chosen).having("fail", "error") == set()
+        return sum(emitted)
+
+    words = audit(tiny, "--device=cpu", "--collect-only", "-q").out.split()
+    nodes, keys = [word for word in words if "::" in word], ["swap", "native", "ops_off", "floor"]
+    orders = (keys, keys[::-1], ["swap", "floor"], ["floor", "swap"], ["ops_off", "native", "swap"])
+    # Ops-off and the swap test each add one pass over the ten rows to the native one.
+    assert {rows_emitted(*order) for order in orders} == {rows_emitted("native") + 20}

@@ -8,7 +8,7 @@ from cl33.bundle.files import read_toml
 from cl33.bundle.manifest import sha256
 from cl33.models import designs
 from cl33.oplm import readout
-from cl33.report.render.controls import for_scale, table
+from cl33.report.controls import blocks, for_scale
 from cl33.report.schema import BundleFacts, Report
 from cl33.report.training_results import TrainingControls, recorded_controls
 from cl33.train.recipe import ControlsRecipe
@@ -78,7 +78,7 @@ def test_ratios_pair_the_runs_of_one_seed():
     about = dict.fromkeys(("recipe_sha256", "training_text_sha256", "torch", "device"), "")
     controls = {"a": control("whole", {0: 10, 1: 20}), "b": control("plain", {1: 10, 0: 10})}
     recorded = TrainingControls(**about, training_tokens=1, heldout_tokens=1, controls=controls)
-    assert [line[2:] for line in table(recorded)] == [
+    assert [line[2:] for line in blocks(recorded)[1].rows] == [
         ("15.0 (10.0 to 20.0)", "-"),
         ("10.0 (10.0 to 10.0)", "0.750× (0.500 to 1.000)"),
     ]
