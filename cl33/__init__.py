@@ -1,3 +1,3 @@
 """An audit of the claims made about operator-only language models."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from cl33.errors import visible
 
 
-class _InLines(tqdm):  # type: ignore[type-arg]
+class _InLines(tqdm):  # type: ignore[misc]
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:  # tqdm wipes its bar with an empty message.
             print(self, file=sys.stderr, flush=True)

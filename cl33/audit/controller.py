@@ -138,15 +138,10 @@ class Controller:
         self._add_test(session, name, visible(text))
 
     def _add_test(self, session: pytest.Session, name: str, failure: str) -> None:
-        name, outcome = f"run[{visible(name)}]", "failed" if failure else "passed"
-        test = pytest.TestReport(
-            f"cl33::{name}",
-            ("cl33", None, name),
-            {},
-            outcome,
-            failure,
-            "call",  # type: ignore[arg-type]
-        )
+        name = f"run[{visible(name)}]"
+        outcome: Any = "failed" if failure else "passed"
+        place = ("cl33", None, name)
+        test = pytest.TestReport(f"cl33::{name}", place, {}, outcome, failure, "call")
         vars(test)["cl33_of_the_run"] = True
         session.testscollected += 1
         self.config.hook.pytest_runtest_logreport(report=test)

@@ -52,7 +52,7 @@ def _state(subject: Subject) -> tuple[dict[str, object], dict[tuple[str, torch.S
         owners["model"] = subject.weights.modules
         owners["probe"] = subject.probe
     state: dict[str, object] = {}
-    buffers = {}
+    buffers: dict[object, int] = {}
     for prefix, owner in owners.items():
         if isinstance(owner, nn.Module):
             for name, module in owner.named_modules(prefix=prefix):
@@ -66,4 +66,4 @@ def _state(subject: Subject) -> tuple[dict[str, object], dict[tuple[str, torch.S
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)

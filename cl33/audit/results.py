@@ -85,7 +85,8 @@ def _crash(
 
 
 def _crashed(expected: Expected, crash: BaseException) -> Row:
-    claim, verdict = expected.case.claim, "error"
+    claim = expected.case.claim
+    verdict: Verdict = "error"
     # A bad file fails the test that is about it. Any other test could not measure.
     finding = ManifestMismatch if claim.name == MANIFEST_CLAIM else IntegrityError
     is_optional = isinstance(crash, Unsupported) and claim.optional and claim.excusable

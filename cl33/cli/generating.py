@@ -5,7 +5,7 @@ import runpy
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -156,7 +156,7 @@ def generate(
     for name in names:
         run = _cut_pass(subject, name, ids + written[NATIVE], slice_file) if written else pinned
         # Each text gets the same random numbers, so that only the cut makes them differ.
-        sampling = {"temperature": temperature, "top_k": top_k, "seed": seed}
+        sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "seed": seed}
         written[name] = continued(model, subject.device, ids, ends, tokens, run, **sampling)
         # Some tokenizers drop the space before a text's first word, so the prompt is decoded too.
         texts[name] = _text_of(ids + written[name], tokenizer)[len(_text_of(ids, tokenizer)) :]

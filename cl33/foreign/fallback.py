@@ -118,4 +118,4 @@ class ScriptBinding(Binding):
     def probe(self, *_: object) -> NoReturn:
         raise self.problem
 
-    module = property(probe)  # type: ignore[assignment]
+    module = property(probe)

@@ -124,12 +124,12 @@ class ForeignWeights(Weights):
         """Returns the first binding that passes the proof, or else the script itself."""
         proof.run_ahead(script)
         adapter, problem, context = self.settings.adapter, None, self._context
-        adapted = partial(AdapterBinding, self._code, adapter, self.checkpoint, context)
+        adapted = adapter and partial(AdapterBinding, self._code, adapter, self.checkpoint, context)
         searches = (
             partial(FoundBinding(context, self.findings).bind_as_the_script_does, script, run)
             for run in script.fitting_runs()
         )
-        for attempt in [adapted] if adapter else searches:
+        for attempt in [adapted] if adapted else searches:
             try:
                 with self._or_unbound(self.name, IntegrityError):
                     self._prove_model(script, script.stored, binding := attempt())
@@ -195,7 +195,7 @@ class ForeignWeights(Weights):
         return structure.switch_gap(self.binding.model, switch.logits, ids, self.device)
 
     @cached_property
-    def authors_wikitext(self) -> Slice | str:
+    def authors_wikitext(self) -> Slice | str:  # type: ignore[override]
         return run_on_wikitext(script) if (script := self.ground_truth()) else ""
 
     def fingerprint(self, with_probe: bool) -> dict[str, str]:

@@ -44,7 +44,8 @@ class OperatorLM(nn.Module):
     @contextmanager
     def emitting_once(self, ids: Tensor) -> Iterator[None]:
         """Caches the record of this tensor, so that all cuts of a batch share one emitter run."""
-        emitter, records = self.network.emitter, []
+        emitter: Any = self.network.emitter
+        records: list[Record] = []
         emit, own = emitter.forward, vars(emitter).get("forward")
 
         def cached(given: Tensor, *others: Any) -> Record:

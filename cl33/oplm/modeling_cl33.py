@@ -66,7 +66,7 @@ class OperatorForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[mis
         if self._is_built:
             super()._init_weights(module)
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.emitter.backbone.embed_tokens
 
     def set_input_embeddings(self, embeddings: nn.Module) -> None:

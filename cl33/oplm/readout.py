@@ -64,8 +64,8 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, samples: Tensor | 
     new, total, mask = q.shape[2], k.shape[2], None
     if samples is not None or new < total:
         mask = q.new_ones(new, total, dtype=torch.bool).tril(total - new)
-    if samples is not None:
-        mask = (samples[:, None, -new:, None] == samples[:, None, None]) & mask
+        if samples is not None:
+            mask = (samples[:, None, -new:, None] == samples[:, None, None]) & mask
     attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=1.0)
     return attended.transpose(1, 2)
 

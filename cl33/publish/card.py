@@ -5,6 +5,7 @@ import re
 import shlex
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCard
 
@@ -60,7 +61,7 @@ def citation(row: Row) -> str:
 def _front_matter(notes: Path | None) -> str:
     """The Hub reads a licence only from the card, so the author's keys are kept."""
     try:
-        about = ModelCard(read_text(notes) if notes else "---\n{}\n---\n").data
+        about: Any = ModelCard(read_text(notes) if notes else "---\n{}\n---\n").data
     except Exception as error:  # The YAML parser and the card's checks raise many kinds.
         raise AuditError(f"{notes}: its front matter is not valid: {first_line(error)}") from error
     about.library_name, about.tags = "transformers", [*dict.fromkeys([*(about.tags or []), "cl33"])]

@@ -80,8 +80,9 @@ def _write_model(subject: Subject, folder: Path) -> None:
         state = {key: tensor.to(stored) for key, tensor in model.named_parameters()}
         network.save_pretrained(folder, state_dict=state)
         tokenizer.save_pretrained(folder)
-    for path in (probe_code.__file__, *map(Path(__file__).with_name("exported").joinpath, SCRIPTS)):
-        copy_file(Path(path), folder / Path(path).name)
+    scripts = Path(__file__).with_name("exported")
+    for path in (Path(probe_code.__file__), *(scripts / name for name in SCRIPTS)):
+        copy_file(path, folder / path.name)
     if subject.weights.probe_file:
         probe = subject.weights.probe_checkpoint
         config = {key: one for key, one in probe.config.items() if key != ARCHITECTURE}

@@ -164,8 +164,8 @@ def _markdown(block: Block, top: int) -> str:
             head, *body = (f"| {' | '.join(map(_escaped, cells))} |" for cells in (columns, *rows))
             return "\n".join([head, "|" + "---|" * len(columns), *body])
         case Fold(title, blocks):
-            body = to_markdown(blocks, top)
-            return f"<details><summary>{_html(title)}</summary>\n\n{body}\n</details>"
+            inside = to_markdown(blocks, top)
+            return f"<details><summary>{_html(title)}</summary>\n\n{inside}\n</details>"
     return ""
 
 

@@ -178,7 +178,7 @@ def _dots(axes: Axes, points: list[Point], unit: str) -> None:
         axes.plot(ends, [place] * len(ends), color="black", linewidth=1)
         axes.plot(value, place, "o", color="black", mfc="black" if point.is_claim else "white")
         place_on_right = {"xy": (1.02, place), "xycoords": ("axes fraction", "data")}
-        axes.annotate(figure_text(value, unit), va="center", **place_on_right)  # type: ignore[arg-type]
+        axes.annotate(figure_text(value, unit), va="center", **place_on_right)
     labels = [visible(point.label)[:LABEL_LENGTH] for point in points]
     axes.set_yticks(range(len(points)), labels)
     axes.set_ylim(len(points) - 0.4, -0.6)

@@ -73,9 +73,9 @@ class Row(BaseModel):
     basis: str = "ours"
     source: str = ""
     reason: str = ""
-    detail: str = Field("", description="The cause of any verdict but a pass.")
-    raised: str = Field("", description="The exception that kept the test from an answer.")
-    regression: str = Field("", description="How the result is worse than the baseline's.")
+    detail: str = Field(default="", description="The cause of any verdict but a pass.")
+    raised: str = Field(default="", description="The exception that kept the test from an answer.")
+    regression: str = Field(default="", description="How the result is worse than the baseline's.")
     caution: str = ""
     part: str = Field(default="", description='The part of the paper, such as "Claim 1".')
     statement: str = Field(default="", description="The claim in one sentence.")

@@ -95,7 +95,8 @@ def _is_claimed(row: Row) -> bool:
 def _findings(report: Report, rows: list[Row]) -> list[Cells]:
     """A GPU's result gets a line only if it ended otherwise than the CPU's."""
     rows = [*{(row.key, row.variant, _mark(row)): row for row in reversed(rows)}.values()][::-1]
-    groups, lines = defaultdict(list), []
+    groups = defaultdict(list)
+    lines: list[Cells] = []
     for row in rows:
         is_alike = row.is_threshold and row.verdict == "pass" and not _mark(row)
         key = (row.claim, row.expected, row.checkpoint, row.slice) if is_alike else row.id

@@ -59,7 +59,8 @@ class Subject:
         device: str = "cpu",
         settings: Settings | None = None,
     ) -> "Subject":
-        settings, kind = settings or Settings(), Weights
+        settings = settings or Settings()
+        kind: type[Weights] = Weights
         names = source.tree.hashes if isinstance(source, File) else None
         if names and (settings.adapter or any(name.endswith(".py") for name in names)):
             from cl33.foreign.weights import ForeignWeights

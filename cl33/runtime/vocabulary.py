@@ -148,8 +148,9 @@ def pretrained_for(passes: Passes, assume: bool = False) -> Any:
 
 def end_tokens(tokenizer: Any, model: object = None) -> list[int]:
     """Returns the ids that end a text or a turn. `tokenizer` is one of `transformers`."""
-    ends = getattr(model, "end_of_text", None), tokenizer.eos_token_id
-    ends += (tokenizer.get_added_vocab().get(_chat.END_OF_TURN),) * bool(tokenizer.chat_template)
+    ends = [getattr(model, "end_of_text", None), tokenizer.eos_token_id]
+    if tokenizer.chat_template:
+        ends.append(tokenizer.get_added_vocab().get(_chat.END_OF_TURN))
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 

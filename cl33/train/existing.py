@@ -94,7 +94,8 @@ class Additions:
         tokenizer, context = self._own_tokenizer(), context or self.subject.model.context
         streams = read_sources(text, tokenizer, self.column)
         stream = np.concatenate(list(streams.values())).astype(np.int32)
-        frozen, heldout = stream[:0], dict[str, Ids]()
+        frozen: Ids = stream[:0]
+        heldout: dict[str, Ids] = {}
         # The held-out rows are cut in any case, if there is enough text, for a later probe.
         with nullcontext() if has_probe else suppress(AuditError):
             frozen, heldout = cut_slices(streams, context)

@@ -39,8 +39,8 @@ def document(found: RunComparison) -> list[Block]:
             (one.run, f"{one.step:,}", *(_curve_cell(one.figures, key) for key in CURVE_TITLES))
             for one in found.steps
         ]
-        columns = ("run", "step", *CURVE_TITLES.values())
-        blocks += [Heading("Through training"), *_plots(found.steps), Table(columns, lines)]
+        titles = ("run", "step", *CURVE_TITLES.values())
+        blocks += [Heading("Through training"), *_plots(found.steps), Table(titles, lines)]
     verdicts = Counter(one.verdict for one in found.differences)
     conclusion = (
         f"{counted(verdicts.total(), 'figure')} compared: {verdicts['differs']} differ, and"
