@@ -52,7 +52,7 @@ def _state(subject: Subject) -> tuple[dict[str, object], dict[tuple[str, torch.S
         owners["model"] = subject.weights.modules
         owners["probe"] = subject.probe
     state: dict[str, object] = {}
-    buffers: dict[object, int] = {}
+    buffers: dict[tuple[str, torch.Size], int] = {}
     for prefix, owner in owners.items():
         if isinstance(owner, nn.Module):
             for name, module in owner.named_modules(prefix=prefix):

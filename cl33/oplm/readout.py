@@ -132,7 +132,8 @@ class Readout(nn.Module):
             scanned = torch.zeros_like(scanned)  # exp(0) is exactly the identity.
         elif cut == "scan_shuffled":
             scanned = scanned[:, shuffled_order(new)]
-        with torch.autocast(scanned.device.type, enabled=False):
+        has_autocast = torch.amp.is_autocast_available(scanned.device.type)
+        with torch.autocast(scanned.device.type if has_autocast else "cpu", enabled=False):
             if cache is None:
                 states = self.states(scanned, self.start, restarts)
                 whole, all_states = record, states

@@ -182,7 +182,8 @@ def notes(report: Report, verbose: bool) -> list[str]:
     lines += [note for note in report.notes if note not in told]
     if differences := bundle.differences_from_pins:
         lines.append(wording.differences_from_pins(differences, verbose))
-    if bundle.unchecked and any(map(wording.is_file, report.rows)) and verbose:
+    are_named = verbose or len(bundle.unchecked) <= FEW
+    if bundle.unchecked and any(map(wording.is_file, report.rows)) and are_named:
         lines.append(f"files not checked: {', '.join(bundle.unchecked)}")
     if verbose or report.is_selection:
         lines += causes(report, "not-replicated", "unmeasured", "reported")

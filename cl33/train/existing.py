@@ -94,20 +94,22 @@ class Additions:
         tokenizer, context = self._own_tokenizer(), context or self.subject.model.context
         streams = read_sources(text, tokenizer, self.column)
         stream = np.concatenate(list(streams.values())).astype(np.int32)
-        frozen: Ids = stream[:0]
+        whole = started_windows(str(text), stream, context, tokenizer).ids
+        frozen: Ids = whole
         heldout: dict[str, Ids] = {}
         # The held-out rows are cut in any case, if there is enough text, for a later probe.
         with nullcontext() if has_probe else suppress(AuditError):
             frozen, heldout = cut_slices(streams, context)
-        if (start := start_token(tokenizer)) is not None:  # The model has seen no row without it.
-            for rows in (*[frozen] * has_probe, *heldout.values()):
-                rows[:, 0] = start
-        frozen = frozen if has_probe else started_windows(str(text), stream, context, tokenizer).ids
+            if (start := start_token(tokenizer)) is not None:  # The model sees it in every row.
+                for rows in (frozen, *heldout.values()):
+                    rows[:, 0] = start
+        path = self.folder / FROZEN
+        if not has_probe or (path.exists() and np.array_equal(read_slice(path, FROZEN).ids, whole)):
+            frozen = whole
         with tempfile.TemporaryDirectory() as scratch:
             write_slices(Path(scratch), frozen, heldout)
-            for path in not_copies(
-                self.folder, [FROZEN, *[HELDOUT] * bool(heldout)], Path(scratch)
-            ):
+            names = [FROZEN, HELDOUT] if heldout else [FROZEN]
+            for path in not_copies(self.folder, names, Path(scratch)):
                 copy_file(Path(scratch, path.name), self._new(path))
         scored = f"{frozen[:, 1:].size:,} of {len(stream):,} tokens"
         return f"{FROZEN} scores {scored}, in {len(frozen):,} windows of {frozen.shape[1] - 1:,}"

@@ -45,8 +45,8 @@ def test_the_terminal_junit_and_the_exit_code_agree(mine, tmp_path, strict):
     result = audit(mine, "--device=cpu", f"--junitxml={tmp_path / 'j.xml'}", *options)
     counts, suite = tally(result), xml.parse(tmp_path / "j.xml").find("testsuite")
     counts.pop("deselected")
-    # Under --strict the declared miss fails, and so do both claims.
-    rest = {"failed": 4} if strict else {"failed": 1, "xfailed": 1}
+    # Under --strict the declared miss fails, and so do both claims and §3.2.
+    rest = {"failed": 5} if strict else {"failed": 1, "xfailed": 1}
     assert counts == {"passed": 1, "error": 1, "skipped": 1} | rest and result.code == 1
     found = [int(suite.get(name)) for name in ("tests", "failures", "errors", "skipped")]
     assert found == [sum(counts.values()), counts["failed"], 1, 2 - strict]

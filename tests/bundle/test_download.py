@@ -85,7 +85,8 @@ def test_a_bin_model_is_only_read_and_loads_again_while_the_hub_is_down(server, 
 
 def test_core_fetches_only_what_it_needs_and_pinned_code_needs_no_flag(hub):
     result = audit("published", "-m", "core")
-    assert result.code == 0 and {"floor", "swap", "total-top1"} <= result.having("pass")
+    assert result.code == 0 and {"swap", "total-top1"} <= result.having("pass")
+    assert result.rows["floor"]["measured"] > 3
     assert CHAT in hub.downloaded and PROSE not in hub.downloaded
     bundle = result.report["bundle"]
     assert bundle["is_published_release"] and bundle["unchecked"] == [PROSE]
@@ -154,7 +155,7 @@ def test_another_revision_is_judged_by_its_own_manifest(hub):
     hub.files["model_v2.py"] += b"# changed\n"
     result = cl33("fetch", "--revision", "2" * 40)
     assert result.code == 1 and "changed: model_v2.py" in result.out
-    assert "differs from our pins: model_v2.py" in result.out
+    assert "differs from our pins in 1 file: model_v2.py" in result.out
 
 
 def test_wikitext_is_the_same_from_the_hub_and_from_a_raw_file(tokenizer, server, tmp_path):

@@ -84,9 +84,10 @@ def test_a_checkpoint_folder_that_the_real_trainer_wrote(ours, tiny, tmp_path):
             super().__init__()
             self.model = OperatorLM(TINY)
             self.model.load_state_dict(ours[0])
+            del self.model.lm_head.weight  # The Trainer saves no tied weight of a bare module.
 
         def forward(self, ids):
-            return {"loss": self.model(ids).sum()}
+            return {"loss": self.model.emit(ids).Bs.sum()}
 
     options = {"max_steps": 1, "learning_rate": 0.0, "use_cpu": True, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(tmp_path, **options)

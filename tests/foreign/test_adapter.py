@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import ROOT, audit, ledger_of, rehash, rewrite
 
-CLAIMS = {"native", "ops_off", "floor", "swap", "causal", "total-top1", "total-ce_bits"}
+CLAIMS = {"native", "ops_off", "ratio", "swap", "causal", "total-top1", "total-ce_bits"}
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_an_adapter_named_in_the_ledger_is_code_like_any_other(foreign, adapter)
     )
     rehash(foreign)
     assert "--trust-code" in audit(foreign, "-k", "swap").rows["swap"]["detail"]
-    assert audit(foreign, "--trust-code", "-k", "floor or swap").having("pass") >= {"floor", "swap"}
+    assert audit(foreign, "--trust-code", "-k", "ratio or swap").having("pass") >= {"ratio", "swap"}
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_with_both_on_nothing_bypasses_or_leaks_and_each_cut_acts(mine, config):
     save_checkpoint(mine / "lm.pt", OperatorLM(config), config, 0)
     for name in ("ledger.toml", "probe.pt"):
         (mine / name).unlink()
-    assert cl33("freeze", mine).code == 0
+    assert cl33("freeze", mine, "--studies").code == 0
     result = audit(
         mine, "--device=cpu", "--studies", "-k", "swap or causal or wedge_off or tape_off"
     )

@@ -69,10 +69,10 @@ def test_a_batch_that_does_not_fit_is_halved(tiny, monkeypatch):
     truth = shares(open_bundle(tiny).subject(slice="frozen"), Record._fields)
     forward = Readout.forward
 
-    def cramped(readout, record, cut=None):
+    def cramped(readout, record, *others):
         if len(record.Bs) > 3 and record.Bs.requires_grad:
             raise torch.OutOfMemoryError
-        return forward(readout, record, cut)
+        return forward(readout, record, *others)
 
     monkeypatch.setattr(Readout, "forward", cramped)
     halved = shares(open_bundle(tiny).subject(slice="frozen"), Record._fields)

@@ -86,7 +86,7 @@ def test_each_format_gives_the_same_documents(suffix, tmp_path, capsys):
         ("a.csv", b'id,body\n1,"Say \\"no\\" now"\n', 'line 2: .* write " as ""'),
         ("a.csv", b'body\n"never closed\nnext\n', "line 2: unexpected end"),
         ("a.csv", b"body,body\nx,y\n", "2 columns named 'body'"),
-        ("a.csv", b"\nMy export\nid,body\n1,x\n", "line 2, read as the header"),
+        ("a.csv", b"\nMy export\nid,words\n1,x\n", "line 2, read as the header"),
         ("a.jsonl", b'{"words": "x"}\n', "only 'words'"),
         ("a.jsonl", b'{"body": "\\ud83d"}\n', "line 1 holds half of a surrogate"),
         ("a.json", b'[\n{"body": "x"}\n{"body": "y"}]', "line 3 is not JSON"),

@@ -67,5 +67,5 @@ def test_freeze_records_a_tokenizer_and_cuts_the_slices_with_it(tmp_path):
         assert [path.name for path in folder.iterdir()] == ["lm.pt"]
     assert cl33(*named).code == 0
     subject = open_bundle(folder).subject(slice="frozen")
-    assert subject.tokenizer.decode(subject.ids[0].tolist(), False).startswith("<s> work 0</s>")
+    assert subject.tokenizer.decode(subject.ids[0].tolist(), False).startswith("<s> the work 0<")
     cl33(*freeze, "--tokenizer", tmp_path / "gpt2.json").assert_one_line("exists with other tokens")

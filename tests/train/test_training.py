@@ -14,7 +14,7 @@ from cl33.runtime.subject import Subject
 from cl33.runtime.vocabulary import own_tokenizer
 from cl33.text.slice_making import cut_slices
 from cl33.text.tokenizer import encode, separator
-from cl33.train import loop, pipeline, staging
+from cl33.train import destination, loop, pipeline, staging
 from cl33.train.corpus import Corpus, shuffled_rows, split_documents
 from cl33.train.lm import train_lm
 from cl33.train.recipe import Recipe
@@ -130,7 +130,7 @@ def test_replace_removes_only_what_a_training_wrote(train, tmp_path):
     train("--replace", "--safetensors").assert_one_line("config.json", "no earlier training")
     assert train("--replace").code == 0
     left = {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")}
-    assert left == {*theirs, "steps/step-best.pt", *pipeline.FILES}
+    assert left == {*theirs, "steps/step-best.pt", *destination.FILES}
     (folder / "tokenizer.json").write_text("It would be taken for the new model's.")
     train("--replace").assert_one_line("tokenizer.json", "no earlier training")
 
