@@ -67,7 +67,7 @@ def make_report(
     if skipped := len(results) - len(rows):
         report.notes.append(f"No GPU: {skipped} CUDA tests skipped.")
     if bundle.has_operators and any(row.kind in STUDIES for row in rows):
-        from cl33.studies.task_results import grid_control
+        from cl33.studies.task_files import grid_control
 
         report.training_controls, report.grid_control = recorded_controls(), grid_control()
     return report

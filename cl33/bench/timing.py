@@ -1,19 +1,20 @@
 """Times the jobs in alternating order, so that a busy machine slows both ways alike."""
 
+import math
 import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
-from cl33.bench.arithmetic import count_operations
 from cl33.bench.jobs import SAME_BACK_END, Jobs
 from cl33.bundle.checkpoints import save_checkpoint
 from cl33.bundle.tree import File
@@ -32,6 +33,7 @@ ROOF_SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
 MAX_ROWS = 24
 # The two ways must agree this closely, in nats a token.
 AGREEMENT = 2e-5
+_ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention")
 
 
 @contextmanager
@@ -113,3 +115,24 @@ def peak_bytes(device: torch.device) -> int | None:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def _linear(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+def _causal_attention(q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    """Half of the scores are never computed."""
+    return math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
+
+
+def count_operations(work: Callable[[], Any]) -> int:
+    formulas: dict[Any, Any] = {
+        getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}"): _causal_attention
+        for kernel in _ATTENTION
+    }
+    if hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        formulas[torch.ops.mkldnn._linear_pointwise] = _linear
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        work()
+    return counter.get_total_flops()

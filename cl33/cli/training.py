@@ -95,7 +95,7 @@ def tasks(
     save: Annotated[Path | None, typer.Option(help="Keep the first navigation model here.")] = None,
 ) -> None:
     """Train tiny models to navigate, recall pairs or look back. After a kill, run it again."""
-    from cl33.studies.task_recipe import TaskRecipe
+    from cl33.studies.task_files import TaskRecipe
     from cl33.train.staging import exclusive
 
     _check_results(results)

@@ -8,16 +8,17 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from cl33.errors import AuditError, UnmetAssumption, first_line
 from cl33.measure.assumptions import REPEATABLE, require_assumptions
 from cl33.measure.figure import Figure
-from cl33.measure.float64 import in_float64
 from cl33.measure.logits import Logits
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import gap_figure, other_text
@@ -37,6 +38,7 @@ SAMPLE_LENGTH = 16
 RARE_TOKENS = 2
 # A larger change is a leak even if float64 does not show it, as the fp32 figures depend on it.
 MAX_ROUNDING = 0.1
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 class Trial(NamedTuple):
@@ -237,3 +239,23 @@ def require_causal(model: OperatorModel, device: torch.device, name: str) -> Non
             f"{name}: not a causal LM: later tokens move earlier logits by {gap:.2g}, as in a"
             " masked LM, so it has no next-token perplexity"
         )
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(_WIDER.get(value.dtype, value.dtype))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+class in_float64(TorchDispatchMode):
+    """Casts each operation's inputs and outputs to float64.
+
+    It is a dispatch mode because `model.double()` misses constants and calls of `.float()`.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Views and in-place writes must reach the real tensor, or a leak through it would be lost.
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map(_widened, (args, kwargs or {}))
+        return tree_map(_widened, func(*args, **kwargs))

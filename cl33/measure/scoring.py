@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from cl33.cuts import NATIVE, SWAP, cut_named
 from cl33.errors import Unsupported
 from cl33.measure.assumptions import SAME_RESULT
-from cl33.measure.edits import Edits
+from cl33.measure.edits import Edits, ModuleCuts
 from cl33.measure.figure import Figure, Sums
 from cl33.measure.logits import Logits, logits_of
-from cl33.measure.module_cuts import ModuleCuts
 from cl33.measure.protocol import OperatorModel, model_logits, recorded_pass
 from cl33.measure.structure import other_text, swap_gaps
 from cl33.oplm.record import Record

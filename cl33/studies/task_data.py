@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cl33.studies.task_recipe import KEYS
+from cl33.studies.task_files import KEYS
 
 # The cube's 24 rotations are the permutations of its four diagonals. The moves are a quarter turn
 # about a face, and a third of a turn about a corner either way. They do not commute.

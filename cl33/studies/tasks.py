@@ -24,8 +24,17 @@ from cl33.models import designs
 from cl33.models.config import MEMORY_CUTS, LMConfig
 from cl33.runtime.subject import Subject
 from cl33.studies import task_data
-from cl33.studies.task_recipe import AnyTask, Lookback, Navigation, Recall, Task, TaskRecipe
-from cl33.studies.task_results import TaskModel, TaskResults, TaskRun
+from cl33.studies.task_files import (
+    AnyTask,
+    Lookback,
+    Navigation,
+    Recall,
+    Task,
+    TaskModel,
+    TaskRecipe,
+    TaskResults,
+    TaskRun,
+)
 from cl33.text.slice_making import FROZEN
 from cl33.train import staging
 from cl33.train.destination import CHECKPOINT

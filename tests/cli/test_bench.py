@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from cl33.bench import plain, timing
-from cl33.bench.arithmetic import count_operations
+from cl33.bench.timing import count_operations
 from cl33.measure import backend
 from cl33.models.config import ProbeConfig
 from tests.support import CHAT, TINY, cl33

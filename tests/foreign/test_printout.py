@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from cl33.foreign.witness.printout import labelled, shows, shows_loss
+from cl33.foreign.witness.run import labelled, shows, shows_loss
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cl33.bench.arithmetic import count_operations
+from cl33.bench.timing import count_operations
 from cl33.measure.logits import Logits, logits_of
 
 RANDOM = torch.Generator().manual_seed(0)

@@ -6,7 +6,7 @@ import tomlkit
 from cl33 import paths
 from cl33.bundle.manifest import sha256
 from cl33.studies import task_data
-from cl33.studies.task_results import TaskResults, grid_control
+from cl33.studies.task_files import TaskResults, grid_control
 from tests.support import audit, cl33
 
 MEMORIES = paths.RECIPES / "memories.toml"

@@ -14,7 +14,7 @@ from cl33.bundle.checkpoints import Checkpoint
 from cl33.cuts import OPS_OFF
 from cl33.errors import AuditError
 from cl33.foreign.search import Ambiguous
-from cl33.foreign.search.construct import construct
+from cl33.foreign.search.construct import Switch, construct, find_switch
 from cl33.foreign.search.model import ForeignModel, zeroed_logits
 from cl33.foreign.search.probe import probe_from_file, probe_from_script
 from cl33.foreign.search.readout import find_readout
@@ -23,7 +23,6 @@ from cl33.foreign.search.scripts import gap_to, imitate
 from cl33.foreign.search.sites import Calls
 from cl33.foreign.search.stage import Stage, Stages, find_stages, is_made_before_use
 from cl33.foreign.search.streams import Roles, Search
-from cl33.foreign.search.switch import Switch, find_switch
 from cl33.foreign.witness.code import BOTTLENECK_SCRIPT, Code
 from cl33.foreign.witness.run import AGREEMENT, Run
 from cl33.foreign.witness.script import Script

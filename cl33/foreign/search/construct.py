@@ -1,14 +1,16 @@
-"""Builds the module for a checkpoint that comes with no script, by trying the bundle's classes."""
+"""For code with no script: builds the module by trying its classes, and finds its own switch."""
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cl33.bundle.checkpoints import NO_CONFIG, Checkpoint, load_strictly, without_initialising
 from cl33.errors import AuditError, first_line
@@ -20,6 +22,10 @@ _READERS = ("from_dict", "from_config")  # Usual names of a config's constructor
 _ANNOTATED = ""  # Marks a recipe whose config class is named in the model's signature.
 
 Recipe = tuple[Callable[[], Any], set[str]]  # how to build, and the config keys that this uses
+_OPERATORS = "(ops?|operators?|bs)"
+_NAME = re.compile(
+    rf"_?({_OPERATORS}_?(off|zero\w*)|(zero|ablate|kill|no|drop)_?{_OPERATORS})", re.I
+)
 
 
 def construct(code: Code, checkpoint: Checkpoint, device: torch.device) -> tuple[Runner, str]:
@@ -117,3 +123,33 @@ def _keywords(kind: type, config: dict[str, Any]) -> dict[str, Any]:
     parameters = _parameters(kind)
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
     return {key: value for key, value in config.items() if takes_any or key in parameters}
+
+
+class Switch(NamedTuple):
+    name: str
+    logits: Callable[[Tensor], Tensor]  # with the switch on
+
+
+def find_switch(runner: Runner) -> Switch | None:
+    """A switch is an argument of the model's forward, or an attribute, that is off by default."""
+    module, signature = runner.module, inspect.signature(runner.module.forward)
+    flags = [name for name, one in signature.parameters.items() if one.default is False]
+    flag = next(filter(_NAME.fullmatch, flags), "")
+    attributes = [
+        (part, name)
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if value is False and _NAME.fullmatch(name)
+    ]
+
+    def by_argument(ids: Tensor) -> Tensor:
+        with patch.object(module, "forward", partial(module.forward, **{flag: True})):
+            return runner.logits(ids)
+
+    def by_attribute(ids: Tensor) -> Tensor:
+        with patch.object(*attributes[0], True):
+            return runner.logits(ids)
+
+    if flag:
+        return Switch(f"forward({flag}=True)", by_argument)
+    return Switch(f"{attributes[0][1]} = True", by_attribute) if len(attributes) == 1 else None

@@ -14,8 +14,7 @@ from cl33.foreign.search.stage import Stage, Stages
 from cl33.foreign.search.streams import Stream
 from cl33.foreign.witness.code import READOUT_SCRIPT
 from cl33.foreign.witness.following import follow
-from cl33.foreign.witness.probe_calls import ProbeRecorder, Value
-from cl33.foreign.witness.replayed_probe import ReplayedProbe
+from cl33.foreign.witness.probe_calls import ProbeRecorder, ReplayedProbe, Value
 from cl33.foreign.witness.run import PROBE_AGREEMENT
 from cl33.foreign.witness.script import Script
 from cl33.measure.assumptions import REPEATABLE

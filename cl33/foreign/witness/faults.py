@@ -8,8 +8,7 @@ import numpy as np
 
 from cl33.cuts import NATIVE, OPS_OFF
 from cl33.errors import AuditError, ScriptFault
-from cl33.foreign.witness.printout import QUOTED, labelled, numbers, shows, shows_loss
-from cl33.foreign.witness.run import Run
+from cl33.foreign.witness.run import QUOTED, Run, labelled, numbers, shows, shows_loss
 
 
 def problem_of(run: Run) -> AuditError | None:
