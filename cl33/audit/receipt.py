@@ -14,9 +14,10 @@ from cl33 import __version__, paths
 from cl33.audit.options import bundle_option
 from cl33.audit.state import Facts, Plan
 from cl33.bundle.ledger import published_ledger, published_release
-from cl33.bundle.privacy import without_folders
+from cl33.bundle.privacy import with_each_text, without_folders
 from cl33.bundle.release import PUBLISHED, differences_from_pins, has_release_names
 from cl33.catalogue import KINDS, MANIFEST_CLAIM, STUDIES
+from cl33.errors import escaped
 from cl33.report.schema import BundleFacts, CoverageEntry, Omitted, Report, Row
 from cl33.report.training_results import recorded_controls
 from cl33.runtime.bundle import Bundle
@@ -111,7 +112,7 @@ def without_local_paths(report: Report, config: pytest.Config, bundle: Bundle) -
     cleaned = without_folders([owner[key] for owner, key in messages], names)
     for (owner, key), message in zip(messages, cleaned, strict=True):
         owner[key] = message
-    return Report.model_validate(data)
+    return Report.model_validate(with_each_text(data, escaped))  # A name may not be UTF-8.
 
 
 def repeat_command(

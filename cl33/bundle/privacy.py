@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -35,15 +35,19 @@ def without_folders(value: Any, names: Mapping[Any, str] | None = None) -> Any:
     pattern = re.compile("|".join([*map(_spellings, folders), f"({_ANY_HOME})"]), re.IGNORECASE)
     replacements = [*(shown[folder] for folder in folders), "~"]
 
-    def cleaned(item: Any) -> Any:
-        if isinstance(item, str):
-            text = pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], item)
-            return escaped(text)
-        if isinstance(item, dict):
-            return {cleaned(key): cleaned(one) for key, one in item.items()}
-        return list(map(cleaned, item)) if isinstance(item, list | tuple) else item
+    def cleaned(text: str) -> str:
+        return escaped(pattern.sub(lambda found: replacements[(found.lastindex or 0) - 1], text))
 
-    return cleaned(value)
+    return with_each_text(value, cleaned)
+
+
+def with_each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Applies `change` to a text, or to every text and key in JSON data."""
+    if isinstance(value, dict):
+        return dict(with_each_text([*value.items()], change))
+    if isinstance(value, list | tuple):
+        return [with_each_text(one, change) for one in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _spellings(folder: PurePath) -> str:

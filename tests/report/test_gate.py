@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import shutil
@@ -228,3 +229,9 @@ def test_only_a_whole_run_that_passes_takes_the_baselines_place(mine, baseline, 
     with ledger_of(mine) as ledger:
         ledger["rows"]["floor"]["at_least"] = 4
     assert gated(mine, baseline, *overwriting).code == 0 and "≥ 4×" in baseline.read_text("utf-8")
+
+
+def test_a_folder_whose_name_is_not_utf8_gets_its_reports(mine, tmp_path):
+    folder = mine.rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    result = audit(folder, "-k", "file", f"--claims-md={tmp_path / 'r.md'}")
+    assert result.code == 0 and "caf\\xe9" in result.report["command"]
