@@ -10,6 +10,7 @@ from transformers.utils import can_return_tuple
 
 from .algebra import COEFFICIENTS
 from .configuration_cl33 import OperatorConfig, backbone_config
+from .memories import TapeMemory  # noqa: F401 - transformers 5.5 loads only the files named here
 from .readout import Readout, plane_scales
 from .record import Edit, Record
 

@@ -1,5 +1,8 @@
 """Our model keeps the contract of `transformers`. Each test also runs on a tiny Llama."""
 
+import inspect
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import (
@@ -9,10 +12,12 @@ from transformers import (
     LlamaForCausalLM,
     Trainer,
     TrainingArguments,
+    dynamic_module_utils,
     pipeline,
 )
 
 from cl33.models.designs import OperatorLM
+from cl33.oplm.modeling_cl33 import OperatorForCausalLM
 from cl33.text.chat import Chat
 from cl33.text.tokenizer import read_tokenizer
 from tests.support import ROOT, TINY, markov_rows
@@ -181,3 +186,10 @@ def test_the_trainer_learns_the_same_with_accumulation(kind, tmp_path):
 def test_what_ours_cannot_honour_is_refused_by_name(kind, name, value):
     with pytest.raises(ValueError, match=name):
         built(kind)(IDS, **{name: value})
+
+
+def test_the_modeling_file_names_every_file_that_it_needs():
+    """From a local folder, transformers 5.5 copies no file that is imported only indirectly."""
+    path = inspect.getfile(OperatorForCausalLM)
+    needed = {Path(one).stem for one in dynamic_module_utils.get_relative_import_files(path)}
+    assert needed == set(dynamic_module_utils.get_relative_imports(path))
