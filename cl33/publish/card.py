@@ -60,8 +60,9 @@ def citation(row: Row) -> str:
 
 def _front_matter(notes: Path | None) -> str:
     """The Hub reads a licence only from the card, so the author's keys are kept."""
+    text = read_text(notes).lstrip() if notes else ""
     try:
-        about: Any = ModelCard(read_text(notes) if notes else "---\n{}\n---\n").data
+        about: Any = ModelCard(text if text.startswith("---") else "---\n{}\n---\n").data
     except Exception as error:  # The YAML parser and the card's checks raise many kinds.
         raise AuditError(f"{notes}: its front matter is not valid: {first_line(error)}") from error
     about.library_name, about.tags = "transformers", [*dict.fromkeys([*(about.tags or []), "cl33"])]

@@ -91,7 +91,8 @@ def to_terminal(blocks: Sequence[Block], verbose: bool = False) -> list[str]:
     bare = [row for one in shown if isinstance(one, Table) and one.is_bare for row in one.rows]
     bare_lines = iter(_aligned(bare))
     lines: list[str] = []
-    for before, block in zip([None, *shown], shown, strict=False):
+    first_claim = next((one for one in shown if isinstance(one, Heading) and one.verdict), None)
+    for block in shown:
         match block:
             case Heading(text, about, verdict, level=2):
                 title = f"{text:<7}  {about}" if about else text
@@ -108,22 +109,21 @@ def to_terminal(blocks: Sequence[Block], verbose: bool = False) -> list[str]:
                 found = [next(bare_lines) for _ in rows] if is_bare else _aligned([columns, *rows])
             case _:
                 found = []
-        if lines and found and _stands_apart(block, before, lines[-1]):
+        if lines and found and (block is first_claim or _stands_apart(block, lines[-1])):
             lines.append("")
         lines += found
     return list(map(visible, lines))
 
 
-def _stands_apart(block: Block, before: Block | None, last_line: str) -> bool:
+def _stands_apart(block: Block, last_line: str) -> bool:
     """An empty line opens each section, and ends one that is indented. The claims are one table."""
-    is_after_indent = last_line.startswith(" ")
     match block:
         case Heading(verdict=verdict):
-            return not (verdict and is_after_indent)
+            return not verdict
         case Paragraph(style="strong"):
             return True
         case Paragraph(style="plain", command="") | Items():
-            return is_after_indent and not isinstance(before, Heading)
+            return last_line.startswith(" ")
     return False
 
 
