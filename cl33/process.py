@@ -1,6 +1,7 @@
 """What can be settled about this process without torch: its threads, its memory and its device."""
 
 import ctypes
+import gc
 import os
 import re
 import sys
@@ -17,6 +18,8 @@ def tune_process() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Threads that spin while they wait make a run three times slower beside one busy process.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Importing torch and transformers otherwise sets off many full collections, which free nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def well_formed_device(name: str) -> str:

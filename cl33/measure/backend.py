@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 from statistics import median
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -68,9 +68,17 @@ class fastest_products(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         rates = product_rates()
-        self.uses_onednn = rates.get("onednn", 0) > LEAD * rates["blas"]
+        self.uses_onednn = self._has_lead = rates.get("onednn", 0) > LEAD * rates["blas"]
         self.fallback_reason = ""  # Why the default BLAS took over again, if it did.
         self._checked: set[torch.Size] = set()
+
+    def __enter__(self) -> Self:
+        """A mode slows every small operation, such as a scan's steps, so an idle one stays out."""
+        return super().__enter__() if self._has_lead else self
+
+    def __exit__(self, *ending: Any) -> None:
+        if self._has_lead:
+            super().__exit__(*ending)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and self.uses_onednn and not kwargs and _suits(*args):
