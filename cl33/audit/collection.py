@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -155,9 +156,9 @@ def pytest_collection_modifyitems(
     checkpoints = {name: place for place, name in enumerate(state.bundle.ledger.checkpoints)}
 
     def order(item: pytest.Item) -> tuple[bool, int, str, int]:
-        """Users' tests come after ours. Within a claim, the cases of one model run together."""
-        if not (case := item_case(item)):
-            return True, len(HEADLINE_PARTS), "", -1
+        """Users' claims come after ours. Within a claim, the cases of one model run together."""
+        if not (case := item_case(item)):  # It goes last, as it may leave a model changed.
+            return True, sys.maxsize, "", -1
         model = checkpoints.get(case.entry.checkpoint or "", -1)
         return not is_ours(item.path), _rank(case), case.device, model
 
@@ -189,7 +190,8 @@ def _mismatches(session: pytest.Session) -> Iterator[str]:
             if one not in seen:
                 yield (
                     f"{path}:{line}: pytest does not collect the claim {name}; its function needs a"
-                    " name of its own that starts with test_, and any class one with Test"
+                    " name of its own that starts with test_, and any class one with Test and no"
+                    " base from unittest"
                 )
         if not declared and _spells_a_claim(path):
             yield f"{path}: pytest does not collect its claims; name the file test_*.py"

@@ -1,7 +1,7 @@
 """What a claim's test may ask for. Each checkpoint and slice is loaded once, by the bundle."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -33,6 +33,14 @@ def expected_by(item: pytest.Item) -> Expected:
     return item.stash.setdefault(_EXPECTED, Expected(case))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """In a user's test of the bundle each call measures, in its fixtures of any scope too."""
+    sees_the_bundle = item_case(item) or "bundle" in getattr(item, "fixturenames", ())
+    with uncached() if sees_the_bundle and not is_ours(item.path) else nullcontext():
+        return (yield)
+
+
 @pytest.fixture(scope="session")
 def bundle(pytestconfig: pytest.Config) -> Bundle:
     return pytestconfig.stash[STATE].bundle
@@ -56,7 +64,6 @@ def claim_case(request: pytest.FixtureRequest) -> Iterator[Case | None]:
                 from cl33.audit.guard import unchanged
 
                 stack.enter_context(unchanged(bundle.subject(checkpoint, device=case.device)))
-            stack.enter_context(uncached())
         yield case
 
 

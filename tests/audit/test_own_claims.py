@@ -122,6 +122,30 @@ def test_each_call_measures_and_leaves_nothing_for_resume(tiny, tmp_path):
     assert audit(tiny, tmp_path / tmp_path.name, "-k", "patched or native", *options).code == 0
 
 
+def test_a_wide_fixture_and_a_test_that_is_no_claim_measure_afresh_too(tiny, tmp_path):
+    source = """
+    def dead_over_intact(bundle):
+        subject = bundle.subject(slice="frozen")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.nn.GELU, "forward", lambda self, x: x * 0)
+            dead = subject.score().perplexity
+        return dead / subject.score().perplexity
+
+    @pytest.fixture(scope="module")
+    def ratio(bundle): return dead_over_intact(bundle)
+
+    def test_plain(bundle):
+        assert dead_over_intact(bundle) > 1.1
+        bundle.subject().model.forward = None
+
+    @claim("mine.wide")
+    def test_wide(ratio): assert measured(ratio) > 1.1
+    """
+    options = ("--device=cpu", f"--resume={tmp_path / 'sums'}")
+    result = audit(tiny, written(tmp_path, source), "-k", "test_plain or test_wide", *options)
+    assert result.code == 0 and "2 passed" in result.out and not (tmp_path / "sums").exists()
+
+
 def test_the_last_line_says_why_a_run_exits_0_without_a_pass(tiny, sound):
     for result in (audit(tiny, "-m", "core"), audit(sound, "-k", "floor")):
         assert result.code == 0 and "--strict" in result.out.splitlines()[-2]

@@ -16,6 +16,7 @@ from cl33.errors import ScriptFault
 from cl33.foreign.search import binder
 from cl33.foreign.witness import script as scripts
 from cl33.foreign.witness.code import Code
+from tests.audit.test_own_claims import written
 from tests.foreign.stand_ins import edited, subjects
 from tests.foreign.test_scripts import HEAD, MODEL, READOUT, SCRIPT
 from tests.support import CHAT, FROZEN, HELDOUT, audit, ledger_of
@@ -64,6 +65,18 @@ def test_with_no_search_the_figures_are_judged_and_the_other_checks_are_errors(f
     assert "docs/adapters.md" in result.rows["swap"]["detail"]
     assert "the script's own figure" in result.rows["floor"]["caution"]
     assert "will NOT measure the swap test" in result.err and len(result.report["witness"]) == 2
+
+
+def test_in_a_users_test_a_script_that_stands_in_runs_for_each_call(foreign, no_search, tmp_path):
+    source = """
+    @claim("mine.patched")
+    def test_patched(subject, monkeypatch):
+        before = subject.score().perplexity
+        monkeypatch.setattr(torch.nn.GELU, "forward", lambda self, x: x * 0)
+        assert measured(abs(subject.score().perplexity / before - 1)) > 0.001
+    """
+    result = audit(foreign, "--trust-code", written(tmp_path, source), "-k", "patched")
+    assert result.having("pass") == {"mine.patched"}
 
 
 def test_witness_runs_the_scripts_whole_and_compares_them_with_us(release):

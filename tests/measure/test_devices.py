@@ -48,9 +48,9 @@ def test_the_second_device_is_as_strict_as_a_gpu():
             far.numpy()
 
 
-@pytest.mark.parametrize("bundle", ["tiny", "foreign"])
-def test_every_row_is_measured_on_a_second_device(bundle, request, monkeypatch):
-    options = (request.getfixturevalue(bundle), "--trust-code", "--device=cpu")
+@pytest.mark.parametrize("folder", ["tiny", "foreign"])
+def test_every_row_is_measured_on_a_second_device(folder, request, monkeypatch):
+    options = (request.getfixturevalue(folder), "--trust-code", "--device=cpu")
     truth = audit(*options)
     with second_device() as device:
         monkeypatch.setattr(weights, "available_device", lambda _: device)

@@ -18,6 +18,7 @@ from cl33.foreign.witness.faults import problem_of
 from cl33.foreign.witness.following import Ending, follow
 from cl33.foreign.witness.observer import Observer
 from cl33.foreign.witness.run import Run
+from cl33.memo import is_caching
 
 RELEASE_SLICES = {".npy": "eval_slice_prose_val.npy", ".npz": "eval_slice_invert_heldout.npz"}
 # A prime length cannot be mistaken for one of the model's own sizes among a call's arguments.
@@ -85,20 +86,23 @@ class Script:
     def run(self, rows: Slice) -> Run:
         """Runs the script to its end, once for each slice."""
         if not self.finished(rows):
-            if rows.ids.size > LONG_RUN:
-                print(f"\ncl33: running {self.name} on {rows.name}", file=sys.stderr)
-            seen = Observer(torch.from_numpy(rows.ids).long(), self.decodes)
-            sources = (np.flatnonzero(rows.sources == name) for name in rows.source_names)
-            seen.groups = tuple(map(torch.from_numpy, sources))
-            self.runs[key_of(rows)] = Run(self.name, rows, seen, self.follow(rows, seen))
+            self.runs[key_of(rows)] = self._new_run(rows)
         return self.runs[key_of(rows)]
+
+    def _new_run(self, rows: Slice) -> Run:
+        if rows.ids.size > LONG_RUN:
+            print(f"\ncl33: running {self.name} on {rows.name}", file=sys.stderr)
+        seen = Observer(torch.from_numpy(rows.ids).long(), self.decodes)
+        sources = (np.flatnonzero(rows.sources == name) for name in rows.source_names)
+        seen.groups = tuple(map(torch.from_numpy, sources))
+        return Run(self.name, rows, seen, self.follow(rows, seen))
 
     def checked_run(self, rows: Slice) -> Run:
         """Returns a run whose figures are to be judged. It raises if the run has a problem."""
-        run = self.run(rows)
+        run = self.run(rows) if is_caching() or self.chose(rows) else self._new_run(rows)
         output = without_folders(run.output + run.ending.cause, {self.code.folder: "."})
         title = f"{self.name} on {self.files[0].name} and {rows.name}"
-        self.printed[title] = output[-MAX_KEPT_CHARACTERS:]
+        self.printed.setdefault(title, output[-MAX_KEPT_CHARACTERS:])
         if problem := problem_of(run):
             raise problem
         return run
