@@ -190,9 +190,8 @@ def _read_torch(path: Path, name: str) -> tuple[dict[str, Tensor], dict[str, Any
 
     nested = [key for key, value in contents.items() if _is_state_dict(value)]
     if "pytorch-lightning_version" in contents and "state_dict" in nested:
-        nested.sort(
-            key="state_dict".__ne__
-        )  # Lightning loads that one, whatever its callbacks keep.
+        # Lightning loads that one, whatever its callbacks keep.
+        nested.sort(key=lambda key: key != "state_dict")
     elif len(nested) > 1:
         raise AuditError(f"{name}: holds the state dicts {', '.join(map(str, nested))}; keep one")
     loose = {key: value for key, value in contents.items() if isinstance(value, Tensor)}

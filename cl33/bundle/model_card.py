@@ -62,16 +62,15 @@ def read_places(path: Path) -> list[Place]:
 
 
 def look_for(figure: str, source: str, label: str, places: list[Place]) -> list[str]:
-    """Returns what is wrong at each place that is cited: nothing, if the figure stands at all.
+    """Returns what is wrong with each cited place that does not hold the figure.
 
     After the file's name, a `source` gives headings, and then a row, a column or both, with commas
     between them and a semicolon before a further place. If it gives no row, the cells
     whose row or column matches the regex `label` must hold the figure, provided that there are any.
     """
     wrong = []
-    for cited in re.sub(r"^\W*\([^()]*\)\W*$|^\W+$", "", _TEXT_FILE.split(source, 1)[-1]).split(
-        ";"
-    ):
+    after_the_file = re.sub(r"^\W*\([^()]*\)\W*$|^\W+$", "", _TEXT_FILE.split(source, 1)[-1])
+    for cited in after_the_file.split(";"):
         names = [name for one in cited.split(",") if (name := _name(one.strip(" `'\".")))]
         within, names_a_row = _cited(places, names)
         groups = [within]

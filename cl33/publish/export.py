@@ -13,6 +13,7 @@ from cl33.audit.run import audit_entries
 from cl33.bundle.checkpoints import ARCHITECTURE
 from cl33.bundle.files import copy_file, read_text, write_text
 from cl33.bundle.manifest import LEDGER, files_to_list, sha256, write_manifest
+from cl33.bundle.model_card import named_file
 from cl33.bundle.tree import CHAT_TEMPLATE, TOKENIZER_CONFIG, TOKENIZER_FILE, Tree
 from cl33.catalogue import CUT_NAMED_BY_ENTRY, STUDIES, built_in_claims
 from cl33.cuts import is_built_in
@@ -126,8 +127,8 @@ def _release_ledger(bundle: Bundle, left_out: dict[str, str]) -> Any:
     for entry in document["checkpoints"].values():
         entry.update({"file": WEIGHTS} | ({"probe": PROBE} if "probe" in entry else {}))
     for key, entry in list(document["rows"].items()):
-        if CARD in entry.get("source", ""):
-            entry["source"] = entry["source"].replace(CARD, NOTES)
+        if named_file(entry.get("source", "")) == CARD:
+            entry["source"] = entry["source"].replace(CARD, NOTES, 1)
         if isinstance(entry.get("of"), list):
             entry["of"] = [one for one in entry["of"] if f"{key}-{one}" not in left_out]
         if key in left_out or entry.get("of") == []:

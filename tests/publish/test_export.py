@@ -173,6 +173,19 @@ def test_a_release_states_only_what_the_export_confirmed(made, tmp_path):
     cl33("export", bundle, tmp_path / "other").assert_one_line("rows.control", "expected 99.0")
 
 
+def test_only_the_readme_at_the_top_becomes_the_notes(made, tmp_path):
+    bundle = shutil.copytree(made[0], tmp_path / "copy")
+    with ledger_of(bundle) as ledger:
+        step = ledger["rows"]["lm-step"]
+        step.update(basis="ours", source="docs/README.md")
+    (bundle / "docs").mkdir()
+    (bundle / "docs" / "README.md").write_text(f"It took {step['printed']} steps.")
+    rehash(bundle)
+    assert cl33("export", bundle, tmp_path / "out").code == 0
+    result = audit(tmp_path / "out", "--trust-code", "-k", "figures-in")
+    assert result.code == 0 and "figures-in-docs/README.md" in result.having("pass")
+
+
 def test_the_second_round_replaces_the_first_release_and_nothing_else(made, tmp_path, monkeypatch):
     monkeypatch.chdir(work := shutil.copytree(made[0].parent, tmp_path / "work"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(work / "cache"))
