@@ -9,6 +9,12 @@ from pathlib import Path
 
 from cl33.errors import AuditError
 
+# These are glibc's numbers for two settings of `mallopt`.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# A block up to the first size is reused once it is freed. That covers a row's attention matrices,
+# but not a large model's head. Up to the second size stays free at the heap's end.
+REUSED_BYTES, KEPT_BYTES = 144 << 20, 512 << 20
+
 
 def tune_process() -> None:
     """Sets defaults that the user's own settings override. Call it before torch is imported."""
@@ -16,6 +22,10 @@ def tune_process() -> None:
     # through code that holds whole attention matrices. Torch warns if the kernel has no huge pages.
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # The kernel zeroes each block that is mapped afresh, which takes a tenth of such a pass too.
+    is_set = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not is_set and _glibc("mallopt", _M_MMAP_THRESHOLD, REUSED_BYTES):
+        _glibc("mallopt", _M_TRIM_THRESHOLD, KEPT_BYTES)
     # Threads that spin while they wait make a run three times slower beside one busy process.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Importing torch and transformers otherwise sets off many full collections, which free nothing.
@@ -30,5 +40,10 @@ def well_formed_device(name: str) -> str:
 
 def give_back_freed_memory() -> None:
     """Returns freed memory to the system. glibc would keep it, raising a later load's peak."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    _glibc("malloc_trim", 0)
+
+
+def _glibc(function: str, *arguments: int) -> bool:
+    """Calls one of the allocator's functions, if there is one. Returns whether that worked."""
+    found = sys.platform == "linux" and getattr(ctypes.CDLL(None), function, None)
+    return bool(found and found(*arguments))
