@@ -11,9 +11,9 @@ from cl33.errors import AuditError
 
 # These are glibc's numbers for two settings of `mallopt`.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# A block up to the first size is reused once it is freed. That covers a row's attention matrices,
-# but not a large model's head. Up to the second size stays free at the heap's end.
-REUSED_BYTES, KEPT_BYTES = 144 << 20, 512 << 20
+# A block up to the first size is reused once it is freed. That covers a layer's attention
+# matrices for one row. Up to the second size stays free at the heap's end.
+REUSED_BYTES, KEPT_BYTES = 64 << 20, 256 << 20
 
 
 def tune_process() -> None:

@@ -24,6 +24,7 @@ from cl33.foreign.witness.code import READOUT_SCRIPT, Code
 from cl33.foreign.witness.tensors import Stop, name_of
 from cl33.measure.backend import fastest_products
 from cl33.measure.devices import use_true_fp32
+from cl33.process import give_back_freed_memory
 
 # A parameter of this many floats is not initialised, since it is about to be loaded.
 LARGE_PARAMETER = 250_000
@@ -52,6 +53,7 @@ def follow(
     """Runs the script until it ends or the observer stops it. With no `rows`, it names no slice."""
     if script in code.withheld:
         raise code.trust_error()
+    give_back_freed_memory()  # The script loads a model of its own, so memory peaks here.
     source, evaluate = (code.folder / script).read_bytes(), nn.Module.eval
     arguments = [script, *script_arguments(code, script, files, rows)]
 
